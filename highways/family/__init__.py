@@ -1,0 +1,1 @@
+"""The rule, its members, their initialisers and their activations."""

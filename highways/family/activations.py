@@ -1,0 +1,92 @@
+"""Activations whose slopes stay accurate in saturation.
+
+JAX derives the slopes of tanh and σ from their values, as 1 − y² and y(1 − y). In float32 those are exactly 0
+from 9.02 and from 17, where the true slopes are still 6e-8 and 4e-8. Here a slope comes from exp(−|a|), so it
+keeps its relative accuracy until that underflows: near 44 for tanh and 87 for σ.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Activation = Callable[[Array], Array]
+
+
+def _sigmoid_and_slope(a: Array) -> tuple[Array, Array]:
+    positive = a >= 0
+    e = jnp.exp(jnp.where(positive, -a, a))
+    larger = 1 / (1 + e)
+    smaller = e * larger
+    return jnp.where(positive, larger, smaller), larger * smaller
+
+
+@jax.custom_jvp
+def sigmoid(a: Array) -> Array:
+    """σ(a) = 1 / (1 + exp(−a)), with an accurate slope. Write 1 − σ(a) as `sigmoid(-a)`."""
+    return _sigmoid_and_slope(a)[0]
+
+
+@sigmoid.defjvp
+def _sigmoid_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    value, slope = _sigmoid_and_slope(primals[0])
+    return value, slope * tangents[0]
+
+
+@jax.custom_jvp
+def tanh(a: Array) -> Array:
+    """tanh(a), with an accurate slope."""
+    return jnp.tanh(a)
+
+
+@tanh.defjvp
+def _tanh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    (a,) = primals
+    return tanh(a), 4 * _sigmoid_and_slope(2 * a)[1] * tangents[0]
+
+
+def identity(a: Array) -> Array:
+    return a
+
+
+def g_1997(a: Array) -> Array:
+    """4σ(a) − 2, the 1997 cell's input squasher."""
+    return 2 * tanh(a / 2)
+
+
+def h_1997(a: Array) -> Array:
+    """2σ(a) − 1, the 1997 cell's output squasher."""
+    return tanh(a / 2)
+
+
+NAMED: dict[str, Activation] = {
+    "tanh": tanh,
+    "logistic": sigmoid,
+    "sigmoid": sigmoid,
+    "relu": jax.nn.relu,
+    "identity": identity,
+}
+_CAREFUL: tuple[tuple[object, Activation], ...] = (
+    (jnp.tanh, tanh),
+    (jax.lax.tanh, tanh),
+    (jax.nn.sigmoid, sigmoid),
+    (jax.lax.logistic, sigmoid),
+)
+
+
+def resolve(activation: str | Activation) -> Activation:
+    """The function that a name stands for. JAX's own tanh and sigmoid are swapped for the ones above."""
+    if callable(activation):
+        return next((ours for theirs, ours in _CAREFUL if activation is theirs), activation)
+    if activation not in NAMED:
+        raise ValueError(f"Unknown activation {activation!r}. Choose from {', '.join(NAMED)}, or pass a function.")
+    return NAMED[activation]
+
+
+def on_rail(value: Array, activation: Activation) -> Array:
+    """Whether any `value` lies at a limit of `activation`, where its slope may have underflowed."""
+    if activation is jax.nn.relu:  # its zero slope is exact
+        return jnp.array(False)
+    rails = activation(jnp.broadcast_to(jnp.array([[-1e4], [1e4]], value.dtype), (2, value.shape[-1])))
+    return jnp.any(jnp.abs(value[..., None, :] - rails) <= 2 * jnp.finfo(value.dtype).eps)

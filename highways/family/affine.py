@@ -1,0 +1,76 @@
+"""The weights of a member: one matrix product for all its gates and its candidate."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+
+class Affine(nnx.Module):
+    """x · input_kernel + state · state_kernel + bias, with the columns of all units side by side.
+
+    Attributes:
+      sizes: (name, number of columns) of each unit, in the order of the columns.
+      biased: the units that have a part of `bias`, in the same order.
+      input_kernel: (in_features, columns), or None where there is no input.
+      state_kernel: (state features, columns), or None where nothing is fed back.
+      bias: (columns of the biased units,), or None.
+    """
+
+    def __init__(
+        self,
+        sizes: Mapping[str, int],
+        input_kernels: list[Array],
+        state_kernels: list[Array],
+        biases: Mapping[str, Array],
+        dtype: Any,
+    ):
+        def fuse(blocks: list[Array]) -> Any:
+            return nnx.Param(jnp.concatenate(blocks, axis=-1)) if blocks else None
+
+        self.sizes = tuple(sizes.items())
+        self.biased = tuple(unit for unit in sizes if unit in biases)
+        self.input_kernel = fuse(input_kernels)
+        self.state_kernel = fuse(state_kernels)
+        self.bias = fuse([biases[unit] for unit in self.biased])
+        self.dtype = dtype
+
+    def __call__(self, x: Array, state: Array) -> dict[str, Array]:
+        """Each unit's pre-activation, by name."""
+        return self.split(self.from_input(x) + self.from_state(state))
+
+    def from_input(self, x: Array) -> Array:
+        """The input's share of all pre-activations, with the bias."""
+        share = self._product(x, self.input_kernel)
+        if self.bias is None:
+            return share
+        bias = self.cast(self.bias[...])
+        if len(self.biased) < len(self.sizes):
+            own = self._split(bias, [(unit, size) for unit, size in self.sizes if unit in self.biased])
+            bias = jnp.concatenate([own.get(unit, jnp.zeros(size, bias.dtype)) for unit, size in self.sizes])
+        return share + bias
+
+    def from_state(self, state: Array) -> Array:
+        """The state's share of all pre-activations."""
+        return self._product(state, self.state_kernel)
+
+    def split(self, columns: Array) -> dict[str, Array]:
+        """Cut the last axis into its units."""
+        return self._split(columns, list(self.sizes))
+
+    def cast(self, value: Array) -> Array:
+        """`value` in the dtype of the computation, if one was set."""
+        return value if self.dtype is None else value.astype(self.dtype)
+
+    def _product(self, value: Array, kernel: nnx.Param | None) -> Array:
+        value = self.cast(value)
+        if kernel is None:
+            return jnp.zeros((*value.shape[:-1], sum(size for _, size in self.sizes)), value.dtype)
+        return value @ self.cast(kernel[...])
+
+    @staticmethod
+    def _split(columns: Array, sizes: list[tuple[str, int]]) -> dict[str, Array]:
+        ends = [sum(size for _, size in sizes[: i + 1]) for i in range(len(sizes) - 1)]
+        return {unit: part for (unit, _), part in zip(sizes, jnp.split(columns, ends, axis=-1), strict=True)}

@@ -1,0 +1,216 @@
+"""The interface of a member: its weights, its carry, and one step of the rule."""
+
+import difflib
+import inspect
+from collections.abc import Mapping
+from numbers import Integral
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from highways.family import activations
+from highways.family.activations import Activation
+from highways.family.affine import Affine
+from highways.family.initializers import Bias, Initializer, check_finite, draw, gate_biases
+from highways.family.rule import Terms
+
+Carry = Any
+
+
+def check_size(name: str, value: Any, least: int = 1) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a whole number, but is {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, but is {value}.")
+    return int(value)
+
+
+class Cell(nnx.RNNCellBase):
+    """A member of the family. A subclass names its `units` and says what the rule's `terms` are.
+
+    `cell(carry, x) -> (carry, y)` is one step, with x of shape (*batch, in_features).
+
+    Args:
+      in_features: width of the input; 0 makes a layer of a stack, which has no input kernel.
+      hidden_features: width of the state.
+      activation: "tanh", "logistic", "relu", "identity" or a function.
+      gain: multiplies the state kernel.
+      kernel_init: draws each unit's input kernel: "lecun-normal", "orthogonal", "identity", "zeros",
+        a uniform range (low, high), or any of Flax's initialisers.
+      recurrent_kernel_init: draws each unit's state kernel, likewise.
+      bias_init: draws the biases that are not set below. The keep gate's is this plus 1.
+      keep_bias, write_bias, output_bias: a gate's initial bias: one number, or one for each gate unit.
+      chrono: the longest time scale T. Draws keep_bias = ln U[1, T − 1] and sets write_bias = −keep_bias.
+      use_bias: whether the units have biases.
+      dtype: dtype of the computation; by default that of the inputs and parameters.
+      param_dtype: dtype of the parameters.
+      rngs: the source of the initial weights. It is not stored.
+
+    Attributes:
+      units: the pre-activations that `self.affine(x, state)` returns. Those named "keep", "write" and
+        "output" take the biases above.
+      parts: the names of the carry's parts, in its structure. The first is the highway state.
+    """
+
+    units: ClassVar[tuple[str, ...]] = ("candidate",)
+    parts: ClassVar[Any] = "h"
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        activation: str | Activation = "tanh",
+        gain: float = 1.0,
+        kernel_init: Initializer = "lecun-normal",
+        recurrent_kernel_init: Initializer = "orthogonal",
+        bias_init: Initializer = "zeros",
+        keep_bias: Bias = None,
+        write_bias: Bias = None,
+        output_bias: Bias = None,
+        chrono: float | None = None,
+        use_bias: bool = True,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        rngs: nnx.Rngs,
+        **unknown: Any,
+    ):
+        self._refuse_options(unknown)
+        self.in_features = check_size("in_features", in_features, least=0)
+        self.hidden_features = check_size("hidden_features", hidden_features)
+        self.activation = activations.resolve(activation)
+        self.dtype = dtype
+        self.param_dtype = param_dtype
+        check_finite("gain", gain)
+
+        sizes, fed_back = self._unit_sizes(), self._fed_back_features()
+        biased = {unit: sizes[unit] for unit in self._biased_units() if use_bias}
+
+        def draws(init: Initializer, rows: int, gain: float = 1.0) -> list[Array]:
+            return [draw(init, rngs.params(), (rows, n), param_dtype, gain) for n in sizes.values() if rows]
+
+        input_kernels = draws(kernel_init, self.in_features)
+        state_kernels = draws(recurrent_kernel_init, fed_back, gain)
+        biases = {unit: draw(bias_init, rngs.params(), (n,), param_dtype) for unit, n in biased.items()}
+        if "keep" in biases:
+            biases["keep"] += 1
+        given = {"keep": keep_bias, "write": write_bias, "output": output_bias}
+        chosen = gate_biases(biased | self._free_logits(), given, chrono, rngs.params(), type(self).__name__)
+        biases |= {gate: bias.astype(param_dtype) for gate, bias in chosen.items()}
+        self.affine = Affine(sizes, input_kernels, state_kernels, biases, dtype)
+        self._add_parameters(
+            biases, lambda shape: draw(recurrent_kernel_init, rngs.params(), shape, param_dtype, gain)
+        )
+
+    def terms(self, carry: Carry, x: Array) -> Terms:
+        """Keep, write and candidate for this step."""
+        raise NotImplementedError(f"{type(self).__name__} must define terms(carry, x).")
+
+    def emit(self, state: Array, terms: Terms) -> tuple[Carry, Array]:
+        """The carry and the output, given the new highway state."""
+        return state, state
+
+    def apply_rule(self, carry: Carry, x: Array) -> tuple[Carry, Array, Terms]:
+        """One step, with the terms that it used. The carry keeps its dtype."""
+        x = jnp.asarray(x)
+        self._check_step(carry, x)
+        working = jax.tree.map(self.affine.cast, carry)
+        terms = self.terms(working, x)
+        new, y = self.emit(terms.update(jax.tree.leaves(working)[0]), terms)
+        return jax.tree.map(lambda part, old: part.astype(_floating(old, part)), new, carry), y, terms
+
+    def __call__(self, carry: Carry, inputs: Array) -> tuple[Carry, Array]:
+        return self.apply_rule(carry, inputs)[:2]
+
+    def initialize_carry(self, input_shape: tuple[int, ...], rngs: Any = None, carry_init: Any = None) -> Carry:
+        """A carry of zeros for inputs of shape (*batch, in_features)."""
+        if carry_init is not None:
+            raise ValueError("A member's fresh carry is zero. To start elsewhere, pass the carry itself.")
+        dtype = self.param_dtype if self.dtype is None else self.dtype
+        return jax.tree.map(lambda n: jnp.zeros((*input_shape[:-1], n), dtype), self._carry_features())
+
+    @property
+    def num_feature_axes(self) -> int:
+        return 1
+
+    @property
+    def out_features(self) -> int:
+        """Width of the output."""
+        return self.hidden_features
+
+    @property
+    def gate_biases(self) -> tuple[str, ...]:
+        """Which of "keep", "write" and "output" have a bias to set."""
+        own = (*self.affine.biased, *self._free_logits())
+        return tuple(gate for gate in ("keep", "write", "output") if gate in own)
+
+    def saturated(self, carry: Carry, x: Array) -> Array:
+        """Whether a unit is so far into saturation at this step that its slope may have underflowed."""
+        terms = self.terms(carry, x)
+        gates = [gate for gate in (terms.keep, terms.write, terms.output, terms.reset) if hasattr(gate, "shape")]
+        closed = [activations.on_rail(jnp.atleast_1d(jnp.asarray(gate)), activations.sigmoid) for gate in gates]
+        squashed = [activations.on_rail(*pair) for pair in self._squashed(jax.tree.leaves(carry)[0], terms)]
+        return jnp.stack(closed + squashed).any()
+
+    # What the members with more than one state, or with more weights than `affine`, override.
+
+    def _unit_sizes(self) -> dict[str, int]:
+        return dict.fromkeys(self.units, self.hidden_features)
+
+    def _biased_units(self) -> tuple[str, ...]:
+        return tuple(self._unit_sizes())
+
+    def _free_logits(self) -> dict[str, int]:
+        """Gates that are a bias alone, with their sizes."""
+        return {}
+
+    def _fed_back_features(self) -> int:
+        return self.out_features
+
+    def _carry_features(self) -> Any:
+        return jax.tree.map(lambda _: self.hidden_features, self.parts)
+
+    def _add_parameters(self, biases: Mapping[str, Array], draw_state_kernel: Any) -> None:
+        pass
+
+    def _squashed(self, state: Array, terms: Terms) -> list[tuple[Array, Activation]]:
+        """The outputs of this step's activations, each with its function."""
+        return [(terms.candidate, self.activation)]
+
+    # Checks.
+
+    def _refuse_options(self, unknown: Mapping[str, Any]) -> None:
+        if not unknown:
+            return
+        known = sorted(option_names(type(self)))
+        name = next(iter(unknown))
+        near = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, n=1))
+        raise TypeError(f"{type(self).__name__} has no option {name!r}.{near} Its options: {', '.join(known)}.")
+
+    def _check_step(self, carry: Carry, x: Array) -> None:
+        if x.shape[-1:] != (self.in_features,):
+            raise ValueError(
+                f"The cell has in_features={self.in_features}, but an input step has shape {x.shape}. "
+                "The last axis holds the features."
+            )
+        expected = self._carry_features()
+        found = jax.tree.map(lambda part: jnp.shape(part)[-1] if jnp.ndim(part) else 0, carry)
+        if found != expected:
+            raise ValueError(
+                f"The carry of this {type(self).__name__} is {self.parts} with widths {expected}, but one with "
+                f"widths {found} arrived. cell.initialize_carry(x.shape) makes one."
+            )
+
+
+def option_names(member: type[Cell]) -> set[str]:
+    """The keyword options of a member's constructor and of those that it hands them on to."""
+    constructors = [vars(base)["__init__"] for base in member.__mro__ if issubclass(base, Cell) and "__init__" in vars(base)]
+    parameters = [p for init in constructors for p in inspect.signature(init).parameters.values()]
+    return {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} - {"rngs"}
+
+
+def _floating(old: Array, new: Array) -> Any:
+    return jnp.result_type(old) if jnp.issubdtype(jnp.result_type(old), jnp.inexact) else new.dtype

@@ -1,0 +1,95 @@
+"""The members whose state is their output: from the plain layer to the GRU.
+
+Each `a` is a pre-activation, x · W + h · U + b, with its own W, U and b. φ is the activation.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from highways.family.activations import sigmoid
+from highways.family.cell import Cell
+from highways.family.rule import Terms
+
+
+class RNNCell(Cell):
+    """The vanilla RNN, and through depth the plain network: h' = φ(a). Options: see `Cell`."""
+
+    def terms(self, h: Array, x: Array) -> Terms:
+        return Terms(keep=0, write=1, candidate=self.activation(self.affine(x, h)["candidate"]))
+
+
+class ResNetCell(Cell):
+    """The identity skip of He et al. 2016: h' = h + φ(a), with no activation after the sum.
+
+    Flax's `SimpleCell(residual=True)` differs: it adds h inside φ. Options: see `Cell`.
+    """
+
+    def terms(self, h: Array, x: Array) -> Terms:
+        return Terms(keep=1, write=1, candidate=self.activation(self.affine(x, h)["candidate"]))
+
+
+class ScalarHighwayCell(Cell):
+    """One learned number between skip and layer: h' = σ(b) h + σ(−b) φ(a).
+
+    b is the parameter `keep_logit`, and starts at `keep_bias`. Options: see `Cell`.
+    """
+
+    def terms(self, h: Array, x: Array) -> Terms:
+        candidate = self.activation(self.affine(x, h)["candidate"])
+        logit = self.keep_logit[...].astype(candidate.dtype)
+        return Terms(keep=sigmoid(logit), write=sigmoid(-logit), candidate=candidate)
+
+    def _free_logits(self) -> dict[str, int]:
+        return {"keep": 1}
+
+    def _add_parameters(self, biases: Mapping[str, Array], draw_state_kernel: Any) -> None:
+        self.keep_logit = nnx.Param(biases.get("keep", jnp.ones(1, self.param_dtype)))
+
+
+class CoupledHighwayCell(Cell):
+    """The Highway layer of Srivastava et al. 2015: h' = σ(a_keep) ⊙ h + σ(−a_keep) ⊙ φ(a).
+
+    The paper's transform-gate bias is −`keep_bias`. Options: see `Cell`.
+    """
+
+    units = ("keep", "candidate")
+
+    def terms(self, h: Array, x: Array) -> Terms:
+        a = self.affine(x, h)
+        return Terms(keep=sigmoid(a["keep"]), write=sigmoid(-a["keep"]), candidate=self.activation(a["candidate"]))
+
+
+class HighwayCell(Cell):
+    """Two independent gates: h' = σ(a_keep) ⊙ h + σ(a_write) ⊙ φ(a). Options: see `Cell`."""
+
+    units = ("write", "keep", "candidate")
+
+    def terms(self, h: Array, x: Array) -> Terms:
+        a = self.affine(x, h)
+        return Terms(keep=sigmoid(a["keep"]), write=sigmoid(a["write"]), candidate=self.activation(a["candidate"]))
+
+
+class GRUCell(Cell):
+    """The GRU of Cho et al. 2014, in the form that PyTorch, cuDNN and linen use:
+
+        h' = z ⊙ h + (1 − z) ⊙ φ(x · W + b + r ⊙ (h · U + inner_bias)),   z = σ(a_keep),   r = σ(a_reset)
+
+    `nnx.GRUCell` lacks the inner bias. Options: see `Cell`.
+    """
+
+    units = ("reset", "keep", "candidate")
+
+    def terms(self, h: Array, x: Array) -> Terms:
+        a, b = self.affine.split(self.affine.from_input(x)), self.affine.split(self.affine.from_state(h))
+        reset, logit, recalled = sigmoid(a["reset"] + b["reset"]), a["keep"] + b["keep"], b["candidate"]
+        if self.inner_bias is not None:
+            recalled += self.affine.cast(self.inner_bias[...])
+        candidate = self.activation(a["candidate"] + reset * recalled)
+        return Terms(keep=sigmoid(logit), write=sigmoid(-logit), candidate=candidate, reset=reset)
+
+    def _add_parameters(self, biases: Mapping[str, Array], draw_state_kernel: Any) -> None:
+        self.inner_bias = nnx.Param(jnp.zeros_like(biases["candidate"])) if biases else None

@@ -1,0 +1,61 @@
+"""The members by name."""
+
+import difflib
+from typing import Any
+
+from flax import nnx
+
+from highways.family.cell import Cell
+from highways.family.highway import (
+    CoupledHighwayCell,
+    GRUCell,
+    HighwayCell,
+    ResNetCell,
+    RNNCell,
+    ScalarHighwayCell,
+)
+from highways.family.lstm import LSTMCell, NoForgetLSTMCell, PeepholeLSTMCell
+from highways.family.lstm_1997 import LSTM1997Cell
+
+CLASSES: dict[str, type[Cell]] = {
+    "rnn": RNNCell,
+    "resnet": ResNetCell,
+    "highway-scalar": ScalarHighwayCell,
+    "highway-coupled": CoupledHighwayCell,
+    "highway": HighwayCell,
+    "lstm-1997": LSTM1997Cell,
+    "lstm-no-forget": NoForgetLSTMCell,
+    "lstm": LSTMCell,
+    "lstm-peephole": PeepholeLSTMCell,
+    "gru": GRUCell,
+}
+MEMBERS = tuple(CLASSES)
+
+
+def member_class(member: str | type[Cell]) -> type[Cell]:
+    if isinstance(member, type) and issubclass(member, Cell):
+        return member
+    if not isinstance(member, str):
+        raise TypeError(f"A member is a name or a subclass of highways.Cell, but {member!r} arrived.")
+    if member == "plain":
+        return RNNCell
+    if member not in CLASSES:
+        matches = difflib.get_close_matches(member.lower(), [*MEMBERS, "plain"], n=1, cutoff=0.5)
+        near = "".join(f" Did you mean {match!r}?" for match in matches)
+        raise ValueError(f"Unknown member {member!r}.{near} The members: {', '.join(MEMBERS)}.")
+    return CLASSES[member]
+
+
+def make_cell(
+    member: str | type[Cell], in_features: int, hidden_features: int, *, rngs: nnx.Rngs, **options: Any
+) -> Cell:
+    """Build a member to run through time.
+
+    Args:
+      member: one of `MEMBERS`, or a subclass of `Cell`.
+      in_features: width of the input.
+      hidden_features: width of the state.
+      rngs: the source of the initial weights.
+      **options: those of `Cell` and of the member's class.
+    """
+    return member_class(member)(in_features, hidden_features, rngs=rngs, **options)

@@ -1,0 +1,1 @@
+"""Drivers that run members through time and through depth, and networks built from them."""

@@ -1,0 +1,1 @@
+"""Measurements on any step function. Nothing here imports the rest of the package."""

@@ -1,0 +1,146 @@
+"""How ∂ of(s_T) / ∂ wrt(s_{T−q}) changes with the lag q, through time and through depth."""
+
+import math
+from typing import Any
+
+import jax
+
+from highways.probes import arguments, low_rank, paths, sweep
+from highways.probes.definition import by_jacfwd
+from highways.probes.parts import Block, Part, label
+from highways.probes.result import Flow, Measured, warn_if_unresolved
+from highways.probes.setup import Job, Setup, prepare
+from highways.probes.sketch import sketch
+
+NORMS = ("rms", "frobenius", "spectral")
+METHODS = ("auto", "exact", "jacfwd", "sketch")
+PATHS = ("total", "highway", "detour")
+
+
+def gradient_flow(
+    cell: Any,
+    xs: Any,
+    *,
+    carry: Any = None,
+    lengths: Any = None,
+    mask: Any = None,
+    resets: Any = None,
+    of: Part = None,
+    wrt: Part = None,
+    norm: str = "rms",
+    method: str = "auto",
+    path: str = "total",
+    dtype: Any = None,
+    probes: int = 8,
+    seed: int = 0,
+) -> Flow:
+    """The size of ∂ of(s_T) / ∂ wrt(s_{T−q}) at every lag q, with the other parts of s_{T−q} held fixed.
+
+    Args:
+      cell: a member, any Flax NNX cell, or a function (carry, x) -> (carry, y) of one sequence, with a pytree carry.
+      xs: (*batch, T, features).
+      carry: the first state s_0. A plain function needs it, and it serves the whole batch.
+      lengths: (*batch,). Lags count back from each sequence's own end.
+      mask, resets: (*batch, T), as for `unroll`. A masked step has the Jacobian I, and a reset 0.
+      of, wrt: a part of the carry: "h" or "c", an index or key, a tuple of those, or None for all of it.
+      norm: "frobenius", "spectral", or "rms", which is Frobenius / √(size of `of`).
+      method: "exact" is one sweep for all lags; "auto" gives its values, faster where the rank falls; "jacfwd" is
+        the definition, one Jacobian for each lag; "sketch" is an estimate with an interval.
+      path: "total"; "highway", the product of the keep gates; or "detour", the total less the highway.
+      dtype: float32 or float64, whether or not JAX has float64 enabled. By default float64 if an array is.
+      probes, seed: the number of random probes of a sketch, and their seed.
+
+    Warns:
+      PrecisionWarning: if concrete values are not all `resolved`.
+    """
+    with prepare(cell, arguments.through_time(cell, xs, carry, lengths, mask, resets), dtype) as setup:
+        flow = _flow(setup, of, wrt, norm, method, path, probes, seed)
+    warn_if_unresolved(flow._cause, setup.dtype, method=method)
+    return flow
+
+
+def depth_flow(
+    net: Any,
+    x: Any,
+    *,
+    layers: Any = None,
+    of: Part = None,
+    wrt: Part = None,
+    norm: str = "rms",
+    method: str = "auto",
+    path: str = "total",
+    dtype: Any = None,
+    probes: int = 8,
+    seed: int = 0,
+) -> Flow:
+    """`gradient_flow` through depth: a lag is a layer, counted back from the output.
+
+    Args:
+      net: a `Stack`; or, with `layers`, a function (carry, layer) -> (carry, y).
+      x: the network's input, (*batch, features). For a function it is the first carry, and may be a pytree.
+      layers: a pytree of the function's weights, each stacked on a first axis of size depth.
+      of, wrt, norm, method, path, dtype, probes, seed: as for `gradient_flow`.
+    """
+    with prepare(net, arguments.through_depth(net, x, layers), dtype) as setup:
+        flow = _flow(setup, of, wrt, norm, method, path, probes, seed)
+    warn_if_unresolved(flow._cause, setup.dtype, method=method)
+    return flow
+
+
+def check_options(norm: str, method: str, path: str, probes: int) -> None:
+    arguments.check_choice("norm", norm, NORMS)
+    arguments.check_choice("method", method, METHODS)
+    arguments.check_choice("path", path, PATHS)
+    arguments.check_count("probes", probes, 2, why=", since the interval comes from their spread")
+    if method == "sketch" and norm == "spectral":
+        raise ValueError("A sketch estimates the rms and Frobenius norms only. For norm='spectral' use method='auto'.")
+
+
+def _flow(setup: Setup, of: Part, wrt: Part, norm: str, method: str, path: str, probes: int, seed: int) -> Flow:
+    check_options(norm, method, path, probes)
+    layout = setup.layout
+    if path != "total":
+        of = wrt = paths.highway_part(layout, path, of, wrt)
+    rows, columns = layout.block("of", of), layout.block("wrt", wrt)
+    log10_divisor = math.log10(layout.size(rows)) / 2 if norm == "rms" else 0.0
+
+    count = 1 if path == "highway" else probes if method == "sketch" else layout.size(rows)
+    cheaper = "method='sketch', which carries a few random probes in place of every row; or " * (count > probes)
+    setup.require_memory(rows=count, remedy=f"Use {cheaper}fewer steps or a narrower state.")
+
+    measured = None
+    if method == "auto" and path == "total" and low_rank.worthwhile(setup, count):
+        measured = low_rank.measure(setup, rows, columns, norm, log10_divisor)
+    if measured is None:
+        measured = setup.run(
+            _measure,
+            rows=count,
+            shared=jax.random.key(seed) if method == "sketch" else None,
+            of=rows,
+            wrt=columns,
+            norm=norm,
+            method="exact" if method == "auto" else method,
+            path=path,
+            probes=probes,
+            arithmetic=layout.arithmetic,
+            log10_divisor=log10_divisor,
+        )
+    measured = setup.export(measured)
+    if method == "sketch" and path == "highway":  # exact, so its interval is a point
+        measured = measured._replace(low=measured.log10_norm, high=measured.log10_norm)
+    return Flow(*measured, label(of), label(wrt), norm, path, setup.batch.axis)
+
+
+def _measure(
+    job: Job, *, of: Block, wrt: Block, norm: str, method: str, path: str, probes: int, arithmetic: str, log10_divisor: float
+) -> Measured:
+    system = job.system()
+    if path == "detour":
+        system, of = paths.with_detour(system), (len(system.start.vectors),)
+    if path == "highway":
+        measured = paths.highway(system, norm)
+    elif method == "sketch":
+        measured = sketch(system, of, wrt, job.case.extra, probes, arithmetic)
+    else:
+        measured = (by_jacfwd if method == "jacfwd" else sweep.exact)(system, of, wrt, norm, arithmetic)
+    return measured.finish(system.length, log10_divisor)

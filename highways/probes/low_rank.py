@@ -1,0 +1,1 @@
+def worthwhile(s,c): return False

@@ -1,0 +1,46 @@
+"""Numbers of any size, as a mantissa and an integer power of two. Rescaling by those is exact."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+LOG10_2 = math.log10(2)
+
+
+def exponent_of(value: Array) -> Array:
+    """⌊log₂ |value|⌋, within the range that `power_of_two` covers. It is 0 for 0, infinity and NaN."""
+    info = jnp.finfo(value.dtype)
+    bits = jax.lax.bitcast_convert_type(jnp.abs(jax.lax.stop_gradient(value)), f"int{info.bits}")
+    biased = (bits >> info.nmant).astype(jnp.int32)
+    ordinary = (biased > 0) & (biased < 2 * info.maxexp - 1)
+    return jnp.where(ordinary, jnp.minimum(biased - (info.maxexp - 1), -info.minexp), 0)
+
+
+def power_of_two(exponent: Array, dtype: Any) -> Array:
+    """Exactly 2^exponent, and 0 below the smallest normal number."""
+    info = jnp.finfo(dtype)
+    biased = jnp.clip(exponent + (info.maxexp - 1), 0, 2 * info.maxexp - 2).astype(f"int{info.bits}")
+    return jax.lax.bitcast_convert_type(biased << info.nmant, dtype)
+
+
+def log10(mantissa: Array, exponent: Array | int = 0, power: float = 1.0) -> Array:
+    """log₁₀ (mantissa^power · 2^exponent). At 0 it is −inf, and its gradient is 0 there, not NaN."""
+    zero = mantissa == 0
+    value = power * jnp.log10(jnp.where(zero, 1, mantissa)) + LOG10_2 * jnp.asarray(exponent).astype(mantissa.dtype)
+    return jnp.where(zero, -jnp.inf, value)
+
+
+def normalised(arrays: list[Array], axes: Any = None) -> tuple[list[Array], Array]:
+    """Arrays that are safe to square, with a largest entry near 1 over `axes`, and the exponent taken out."""
+    peak = jnp.stack([jnp.abs(array).max(axes, keepdims=True, initial=0) for array in arrays]).max(axis=0)
+    exponent = exponent_of(peak)
+    return [array * power_of_two(-exponent, array.dtype) for array in arrays], jnp.squeeze(exponent, axes)
+
+
+def log10_frobenius(arrays: list[Array], axes: Any = None) -> Array:
+    """log₁₀ of the root of the sum of squares over `axes` and all arrays, free of underflow and overflow."""
+    scaled, exponent = normalised(arrays, axes)
+    return log10(jnp.stack([jnp.square(array).sum(axes) for array in scaled]).sum(axis=0), exponent, power=0.5)
