@@ -21,6 +21,11 @@ _EXPORTS = {
     "networks.layers": ("Recurrent", "StackedCell", "make_recurrent"),
     "networks.time": ("Trace", "trace", "unroll"),
     "probes.flow": ("depth_flow", "gradient_flow"),
+    "probes.dependence": ("InputDependence", "input_dependence"),
+    "probes.jacobian": ("Directions", "LaggedJacobian", "lagged_jacobian", "singular_values"),
+    "probes.loss": ("WeightShares", "loss_flow", "weight_shares"),
+    "probes.lyapunov": ("LyapunovSpectrum", "lyapunov_spectrum"),
+    "probes.time_scales": ("TimeScales", "time_scales"),
     "probes.result": ("Flow", "PrecisionWarning"),
 }
 _HOME = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from highways.probes.step import is_inexact, is_traced
+from highways.probes.step import is_inexact, is_stack, is_traced
 from highways.probes.system import Case, fresh_carry
 
 
@@ -22,8 +22,17 @@ class Batch(NamedTuple):
     axis: str
 
 
+def through_either(cell: Any, xs: Any, carry: Any, lengths: Any, mask: Any, resets: Any) -> Batch:
+    """Through depth for a stack, and through time for anything else."""
+    if not is_stack(cell):
+        return through_time(cell, xs, carry, lengths, mask, resets)
+    if any(value is not None for value in (carry, lengths, mask, resets)):
+        raise TypeError("A stack runs through depth, so it takes no carry, lengths, mask or resets.")
+    return through_depth(cell, xs, None)
+
+
 def through_time(cell: Any, xs: Any, carry: Any, lengths: Any, mask: Any, resets: Any) -> Batch:
-    if hasattr(cell, "enter") and hasattr(cell, "depth"):
+    if is_stack(cell):
         raise TypeError("A stack runs through depth, so measure it with depth_flow(net, x).")
     if hasattr(cell, "as_cell"):
         raise TypeError("This network runs over whole sequences. Measure model.as_cell(), or one of model.cells.")
@@ -56,7 +65,7 @@ def through_time(cell: Any, xs: Any, carry: Any, lengths: Any, mask: Any, resets
 
 def through_depth(net: Any, x: Any, layers: Any) -> Batch:
     if layers is None:
-        if not (hasattr(net, "enter") and hasattr(net, "depth")):
+        if not is_stack(net):
             raise TypeError(
                 "depth_flow takes a highways.Stack, or a function (carry, layer) -> (carry, y) together with "
                 f"layers=, its weights stacked on a first axis. It got {type(net).__name__} alone."

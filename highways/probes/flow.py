@@ -14,7 +14,6 @@ from highways.probes.sketch import sketch
 
 NORMS = ("rms", "frobenius", "spectral")
 METHODS = ("auto", "exact", "jacfwd", "sketch")
-PATHS = ("total", "highway", "detour")
 
 
 def gradient_flow(
@@ -90,7 +89,7 @@ def depth_flow(
 def check_options(norm: str, method: str, path: str, probes: int) -> None:
     arguments.check_choice("norm", norm, NORMS)
     arguments.check_choice("method", method, METHODS)
-    arguments.check_choice("path", path, PATHS)
+    arguments.check_choice("path", path, paths.PATHS)
     arguments.check_count("probes", probes, 2, why=", since the interval comes from their spread")
     if method == "sketch" and norm == "spectral":
         raise ValueError("A sketch estimates the rms and Frobenius norms only. For norm='spectral' use method='auto'.")
@@ -108,10 +107,9 @@ def _flow(setup: Setup, of: Part, wrt: Part, norm: str, method: str, path: str, 
     cheaper = "method='sketch', which carries a few random probes in place of every row; or " * (count > probes)
     setup.require_memory(rows=count, remedy=f"Use {cheaper}fewer steps or a narrower state.")
 
-    measured = None
     if method == "auto" and path == "total" and low_rank.worthwhile(setup, count):
         measured = low_rank.measure(setup, rows, columns, norm, log10_divisor)
-    if measured is None:
+    else:
         measured = setup.run(
             _measure,
             rows=count,
@@ -128,7 +126,7 @@ def _flow(setup: Setup, of: Part, wrt: Part, norm: str, method: str, path: str, 
     measured = setup.export(measured)
     if method == "sketch" and path == "highway":  # exact, so its interval is a point
         measured = measured._replace(low=measured.log10_norm, high=measured.log10_norm)
-    return Flow(*measured, label(of), label(wrt), norm, path, setup.batch.axis)
+    return Flow._of(measured, label(of), label(wrt), norm, path, setup.batch.axis)
 
 
 def _measure(
@@ -136,11 +134,13 @@ def _measure(
 ) -> Measured:
     system = job.system()
     if path == "detour":
-        system, of = paths.with_detour(system), (len(system.start.vectors),)
+        system, of, wrt = paths.with_copy(system, path)
     if path == "highway":
         measured = paths.highway(system, norm)
     elif method == "sketch":
-        measured = sketch(system, of, wrt, job.case.extra, probes, arithmetic)
+        measured = sketch(system, of, wrt, job.case.common, probes, arithmetic)
     else:
         measured = (by_jacfwd if method == "jacfwd" else sweep.exact)(system, of, wrt, norm, arithmetic)
+    if path == "detour":
+        measured = paths.vouch_for_first_lag(system, measured)
     return measured.finish(system.length, log10_divisor)

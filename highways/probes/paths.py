@@ -7,9 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from highways.probes import scale
-from highways.probes.parts import Layout, Part
+from highways.probes.parts import Block, Layout, Part
 from highways.probes.result import Cause, Measured
 from highways.probes.system import Input, Record, State, System
+
+PATHS = ("total", "highway", "detour")
 
 
 def check_follows_rule(layout: Layout, what: str) -> None:
@@ -52,11 +54,11 @@ def highway(system: System, norm: str) -> Measured:
     return Measured(size, jnp.where(most <= size + 1e-3, Cause.NONE, Cause.UNDERFLOW), path.overflow_step)
 
 
-def with_detour(system: System) -> System:
-    """The system with a last leaf d, for which ∂d_T / ∂c_t is the detour of the highway state c.
+def with_copy(system: System, path: str) -> tuple[System, Block, Block]:
+    """The system with a last leaf d, and the block of it that is the highway or the detour of the state c.
 
-    d follows the rule with the terms of c, so it equals c. A change of c reaches it through those terms only,
-    never along the highway. That gives the total less the highway with no subtraction, and so no cancellation.
+    d follows the rule with the terms of c, so it equals c. ∂d_T / ∂d_t is the highway. A change of c reaches d
+    through those terms only, so ∂d_T / ∂c_t is the total less the highway, with no subtraction to cancel.
     """
 
     def step(state: State, u: Input) -> tuple[State, Record]:
@@ -65,4 +67,15 @@ def with_detour(system: System) -> System:
         assert record.keep is not None
         return State([*new.vectors, record.keep * copy + record.added], new.others), record
 
-    return replace(system, step=step, start=system.start._replace(vectors=[*system.start.vectors, system.start.vectors[0]]))
+    vectors = system.start.vectors
+    copied = replace(system, step=step, start=system.start._replace(vectors=[*vectors, vectors[0]]))
+    return copied, (len(vectors),), (len(vectors),) if path == "highway" else (0,)
+
+
+def vouch_for_first_lag(copied: System, detour: Measured) -> Measured:
+    """Where the terms do not read c, as in an LSTM, the detour at lag 1 is exactly 0 even in saturation."""
+    c, *rest = copied.start.vectors
+    advance = copied.advance(copied.start, Input(jax.tree.map(lambda xs: xs[0], copied.inputs.x), None, None))
+    # A NaN passes through every slope, however small, so it shows whether there is a path at all.
+    reads_c = jnp.isnan(jax.jvp(lambda c: advance([c, *rest])[-1], (c,), (jnp.full_like(c, jnp.nan),))[1]).any()
+    return detour._replace(cause=detour.cause.at[1].multiply(reads_c.astype(detour.cause.dtype)))

@@ -73,7 +73,7 @@ def warn_if_unresolved(cause: Any, dtype: str, what: str = "values", method: str
     warnings.warn(message, PrecisionWarning, stacklevel=3)
 
 
-def _static() -> Any:
+def static() -> Any:
     return field(metadata={"static": True})
 
 
@@ -94,11 +94,16 @@ class Flow:
     overflow_step: Array
     log10_low: Array | None
     log10_high: Array | None
-    of: str = _static()
-    wrt: str = _static()
-    norm: str = _static()
-    path: str = _static()
-    axis: str = _static()
+    of: str = static()
+    wrt: str = static()
+    norm: str = static()
+    path: str = static()
+    axis: str = static()
+
+    @classmethod
+    def _of(cls, measured: Measured, of: str, wrt: str, norm: str, path: str, axis: str) -> "Flow":
+        size, cause, overflow_step, low, high = measured
+        return cls(size, cause, overflow_step, low, high, of, wrt, norm, path, axis)
 
     @property
     def lags(self) -> np.ndarray:

@@ -48,7 +48,8 @@ class Setup:
     def run(self, function: Callable[..., Any], *, rows: int, each: Any = None, shared: Any = None, **settings: Any) -> Any:
         """`function(job, **settings)` for every sequence, stacked on a first axis.
 
-        `rows` is how many vectors it carries, and `job.case.extra` is `shared` or the sequence's own entry of `each`.
+        `rows` is how many vectors it carries, `job.case.own` is the sequence's entry of `each`, and
+        `job.case.common` is `shared`.
         """
         return self._over_batch(*self._arguments(each, shared), function, tuple(settings.items()), self._chunk(rows))
 
@@ -76,7 +77,7 @@ class Setup:
         return jax.tree.map(leaf, result)
 
     def _arguments(self, each: Any, shared: Any) -> tuple[Job, Case]:
-        return Job(self.step, self.batch.shared._replace(extra=shared), self.dtype), self.batch.each._replace(extra=each)
+        return Job(self.step, self.batch.shared._replace(common=shared), self.dtype), self.batch.each._replace(own=each)
 
     def _chunk(self, rows: int) -> int:
         budget = _CHUNK_BYTES.get(jax.default_backend(), _ACCELERATOR_CHUNK_BYTES)
@@ -90,8 +91,11 @@ def working_bytes(size: int, rows: int, steps: int, item: int) -> float:
 
 
 @contextlib.contextmanager
-def prepare(cell: Any, batch: Batch, dtype: Any) -> Iterator[Setup]:
-    """The context of a measurement. It enables float64 inside, if that is asked for, and nowhere else."""
+def prepare(cell: Any, batch: Batch, dtype: Any, reuse: bool = True) -> Iterator[Setup]:
+    """The context of a measurement. It enables float64 inside, if that is asked for, and nowhere else.
+
+    A probe that calls a function of the user's besides the step must not `reuse` compiled programs.
+    """
     step, has_x64 = Step.of(cell), bool(jax.config.read("jax_enable_x64"))
     if dtype is None:
         arrays = [leaf for leaf in jax.tree.leaves((step, batch.shared, batch.each)) if hasattr(leaf, "dtype")]
@@ -99,7 +103,7 @@ def prepare(cell: Any, batch: Batch, dtype: Any) -> Iterator[Setup]:
         dtype = "float64" if any(has_x64 or isinstance(leaf, jax.Array) for leaf in wide) else "float32"
     name = precision_name(dtype)
     with jax.enable_x64(has_x64 or name == "float64"):
-        yield Setup(step, batch, name, has_x64)
+        yield Setup(replace(step, reusable=reuse and step.reusable), batch, name, has_x64)
 
 
 def precision_name(dtype: Any) -> str:

@@ -13,20 +13,20 @@ from jax import Array
 from highways.probes import scale, sweep
 from highways.probes.parts import Block
 from highways.probes.result import Measured
-from highways.probes.system import System, Vectors
+from highways.probes.system import System
 
 
 def sketch(system: System, of: Block, wrt: Block, key: Array, probes: int, arithmetic: str) -> Measured:
-    def gram(rows: Vectors) -> Array:
-        return jnp.stack([leaf @ leaf.T for leaf in rows]).sum(axis=0)
+    def gram(view: sweep.View, lag: Array) -> Array:
+        return jnp.stack([leaf @ leaf.T for leaf in view.rows]).sum(axis=0)
 
     path, width = system.run(), sum(system.start.vectors[i].size for i in of)
     seed = jax.random.normal(key, (probes, width), jnp.float32).astype(system.dtype) / math.sqrt(probes)
     moments = system.moments(path, system.steps + 1)
-    _, grams, exponent, error = sweep.sweep(system, sweep.start(system, seed, of), moments, wrt, gram, arithmetic=arithmetic)
-    size = scale.log10(jnp.trace(grams, axis1=1, axis2=2), exponent, power=0.5)
+    _, grams, views = sweep.sweep(system, sweep.start(system, seed, of), moments, wrt, gram)
+    size = scale.log10(jnp.trace(grams, axis1=1, axis2=2), views.exponent, power=0.5)
     below, above = _interval(jax.lax.stop_gradient(grams), width)
-    return Measured(size, error.cause(size), path.overflow_step, size + below, size + above)
+    return Measured(size, sweep.errors(views, arithmetic).cause(size), path.overflow_step, size + below, size + above)
 
 
 def _interval(grams: Array, width: int) -> tuple[Array, Array]:

@@ -74,6 +74,10 @@ def is_inexact(value: Any) -> bool:
     return jnp.issubdtype(value.dtype, jnp.inexact)
 
 
+def is_stack(cell: Any) -> bool:
+    return hasattr(cell, "enter") and hasattr(cell, "depth")
+
+
 def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 

@@ -24,7 +24,7 @@ from highways.probes.system import Moment, System, Vectors
 
 ROUNDING_ROWS = 3
 TOLERANCE = 1e-3 * math.log(10)  # the relative error that makes 1e-3 decades
-_FLOOR = 2.0**14  # times the smallest float: room for many flushed terms, each multiplied by a weight
+FLOOR = 2.0**14  # times the smallest float: room for many flushed terms, each multiplied by a weight
 
 
 class Swept(NamedTuple):
@@ -61,14 +61,14 @@ class Errors(NamedTuple):
         return jnp.where(rounding | underflow, cause, Cause.NONE).astype(jnp.int8)
 
 
-def start(system: System, seed: Array, of: Block, rounding_rows: int = ROUNDING_ROWS) -> Swept:
+def start(system: System, seed: Array, of: Block) -> Swept:
     """Rows that hold `seed`, of shape (rows, size of `of`), in the columns of `of`, and zeros elsewhere."""
     rows, offset = [], 0
     for i, vector in enumerate(system.start.vectors):
         own = seed[:, offset : offset + vector.size] if i in of else jnp.zeros((len(seed), vector.size), seed.dtype)
         offset += vector.size * (i in of)
         support = jnp.full((1, vector.size), i in of, seed.dtype)
-        rows.append(jnp.concatenate([own, jnp.zeros((rounding_rows, vector.size), seed.dtype), support]))
+        rows.append(jnp.concatenate([own, jnp.zeros((ROUNDING_ROWS, vector.size), seed.dtype), support]))
     return Swept(rows, jnp.zeros((), jnp.int32), jnp.array(False))
 
 
@@ -100,38 +100,34 @@ def visit(swept: Swept, count: int, lag: Array, wrt: Block) -> tuple[Swept, View
     return Swept([leaf * scale.power_of_two(-shift, dtype) for leaf in rows], swept.exponent + shift, swept.lossy), view
 
 
+def is_alive(swept: Swept) -> Array:
+    """Whether any entry of the rows can be non-zero."""
+    return jnp.stack([(leaf[-1] != 0).any() for leaf in swept.rows]).any()
+
+
 def pull_back(system: System, swept: Swept, moment: Moment) -> Swept:
     """The rows one step earlier."""
     transpose = jax.vjp(system.advance(moment.state, moment.input), moment.state.vectors)[1]
-    alive = jnp.stack([(leaf[-1] != 0).any() for leaf in swept.rows]).any()
-    return Swept(jax.vmap(transpose)(swept.rows)[0], swept.exponent, moment.saturated & alive)
+    return Swept(jax.vmap(transpose)(swept.rows)[0], swept.exponent, moment.saturated & is_alive(swept))
 
 
 def sweep(
-    system: System,
-    swept: Swept,
-    moments: Moment,
-    wrt: Block,
-    observe: Callable[[Vectors], Any],
-    *,
-    arithmetic: str,
-    rounding_rows: int = ROUNDING_ROWS,
-    first_lag: Array | int = 0,
-) -> tuple[Swept, Any, Array, Errors]:
+    system: System, swept: Swept, moments: Moment, wrt: Block, observe: Callable[[View, Array], Any]
+) -> tuple[Swept, Any, View]:
     """Visit a lag and pull back, once for each of `moments`.
 
     Returns:
-      The rows after the last step; and for each lag `observe` of the block's normalised columns, the exponent that
-      was taken out of them, and their errors.
+      The rows after the last step; and for each lag `observe(view, lag)`, and the view without its rows.
     """
-    count = len(swept.rows[0]) - rounding_rows - 1
+    count = len(swept.rows[0]) - ROUNDING_ROWS - 1
 
     def body(swept: Swept, now: tuple[Array, Moment]) -> tuple[Swept, Any]:
-        swept, view = visit(swept, count, now[0], wrt)
-        return pull_back(system, swept, now[1]), (observe(view.rows), view._replace(rows=[]))
+        lag, moment = now
+        swept, view = visit(swept, count, lag, wrt)
+        return pull_back(system, swept, moment), (observe(view, lag), view._replace(rows=[]))
 
-    swept, (seen, views) = jax.lax.scan(body, swept, (first_lag + jnp.arange(len(moments.saturated)), moments))
-    return swept, seen, views.exponent, errors(views, arithmetic)
+    swept, (seen, views) = jax.lax.scan(body, swept, (jnp.arange(len(moments.saturated)), moments))
+    return swept, seen, views
 
 
 def errors(view: View, arithmetic: str) -> Errors:
@@ -141,7 +137,7 @@ def errors(view: View, arithmetic: str) -> Errors:
     per_row = float(info.eps) / math.sqrt(shadows[0].shape[-2] - 1)
     return Errors(
         scale.log10_frobenius([leaf[..., :-1, :] for leaf in shadows], (-2, -1)) + unit + math.log10(per_row),
-        scale.log10_frobenius([leaf[..., -1, :] for leaf in shadows], -1) + unit + math.log10(float(info.tiny) * _FLOOR),
+        scale.log10_frobenius([leaf[..., -1, :] for leaf in shadows], -1) + unit + math.log10(float(info.tiny) * FLOOR),
     )
 
 
@@ -154,17 +150,11 @@ def squared_norm(rows: Vectors, norm: str) -> Array:
 
 def exact(system: System, of: Block, wrt: Block, norm: str, arithmetic: str) -> Measured:
     """The norm of the block at every lag, from all the rows of `of`."""
-    path = system.run()
-    _, squares, exponent, error = sweep(
-        system,
-        start(system, identity(system, of), of),
-        system.moments(path, system.steps + 1),
-        wrt,
-        lambda rows: squared_norm(rows, norm),
-        arithmetic=arithmetic,
-    )
-    size = scale.log10(squares, exponent, power=0.5)
-    return Measured(size, error.cause(size), path.overflow_step)
+    path, first = system.run(), start(system, identity(system, of), of)
+    moments = system.moments(path, system.steps + 1)
+    _, squares, views = sweep(system, first, moments, wrt, lambda view, lag: squared_norm(view.rows, norm))
+    size = scale.log10(squares, views.exponent, power=0.5)
+    return Measured(size, errors(views, arithmetic).cause(size), path.overflow_step)
 
 
 def noise(shape: tuple[int, ...], lag: Array, stream: int, dtype: Any) -> Array:

@@ -10,20 +10,21 @@ from flax import nnx
 from jax import Array
 
 from highways.probes import parts
-from highways.probes.step import Step, cast, is_inexact
+from highways.probes.step import Step, cast, is_inexact, is_stack
 
 Vectors = list[Array]
 
 
 class Case(NamedTuple):
-    """One sequence as the user gave it. Every field may be None."""
+    """One sequence as the user gave it, then a probe's arrays for it alone and for all. Any field may be None."""
 
     carry: Any = None
     xs: Any = None
     live: Any = None
     resets: Any = None
     length: Any = None
-    extra: Any = None
+    own: Any = None
+    common: Any = None
 
 
 class State(NamedTuple):
@@ -186,7 +187,7 @@ def survey(step: Step, case: Case, dtype: Any) -> parts.Layout:
 
 def _carries(cell: Any, given: Any, xs: Any, dtype: Any) -> tuple[Any, Any]:
     """The first carry, and the one that a reset puts in its place."""
-    if hasattr(cell, "enter") and hasattr(cell, "depth"):
+    if is_stack(cell):
         return cast(cell.enter(cast(given, dtype)), dtype), None
     fresh = cast(fresh_carry(cell, xs.shape[1:]), dtype) if hasattr(cell, "initialize_carry") else None
     return (fresh if given is None else cast(given, dtype)), fresh
