@@ -3,9 +3,28 @@
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+
+@jax.custom_jvp
+def _multiply(value: Array, kernel: Array, transposed: Array) -> Array:
+    """value @ kernel. Its backward pass reads `transposed`, which XLA multiplies up to twice as fast on a CPU."""
+    return value @ kernel
+
+
+def _multiply_jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    (value, kernel, transposed), (d_value, d_kernel, _) = primals, tangents
+    product = _multiply(*primals)
+    terms = [] if isinstance(d_value, SymbolicZero) else [jnp.tensordot(d_value, transposed, (-1, 1))]
+    terms += [] if isinstance(d_kernel, SymbolicZero) else [value @ d_kernel]
+    return product, sum(terms[1:], terms[0]) if terms else jnp.zeros_like(product)
+
+
+_multiply.defjvp(_multiply_jvp, symbolic_zeros=True)
 
 
 class Affine(nnx.Module):
@@ -54,7 +73,15 @@ class Affine(nnx.Module):
 
     def from_state(self, state: Array) -> Array:
         """The state's share of all pre-activations."""
-        return self._product(state, self.state_kernel)
+        if self.state_kernel is None:
+            return self._product(state, None)
+        kernel = self.cast(self.state_kernel[...])
+        return _multiply(self.cast(state), kernel, getattr(self, "_transposed", kernel.T))
+
+    def transpose_once(self) -> None:
+        """Transpose the state kernel once for all steps. The probes call this on their own copy of a cell."""
+        if self.state_kernel is not None:
+            self._transposed = nnx.data(self.cast(self.state_kernel[...]).mT)
 
     def split(self, columns: Array) -> dict[str, Array]:
         """Cut the last axis into its units."""

@@ -53,7 +53,7 @@ def through_time(cell: Any, xs: Any, carry: Any, lengths: Any, mask: Any, resets
 
     live, resets = _flags("mask", mask, (*shape, steps)), _flags("resets", resets, (*shape, steps))
     if lengths is not None:
-        lengths = _lengths(lengths, shape, steps)
+        lengths = check_lengths(lengths, shape, steps)
         inside = np.arange(steps) < lengths[..., None]
         live = inside if live is None else inside & live
     check_finite("xs", xs, live)
@@ -132,7 +132,7 @@ def _flags(name: str, value: Any, shape: tuple[int, ...]) -> Any:
     return value.astype(bool)
 
 
-def _lengths(lengths: Any, shape: tuple[int, ...], steps: int) -> Any:
+def check_lengths(lengths: Any, shape: tuple[int, ...], steps: int) -> Any:
     lengths = as_array("lengths", lengths)
     if lengths.shape != shape or lengths.dtype.kind not in "iu":
         raise ValueError(f"lengths must be one integer for each sequence, shape {shape}, but is {lengths.dtype} {lengths.shape}.")

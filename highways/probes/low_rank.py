@@ -7,12 +7,15 @@ to the rounding rows. If those ever grow to matter, the sweep goes back to the l
 The number of rows depends on the values, so the host drives this, and it needs concrete arrays.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
+import threadpoolctl
 from jax import Array
 
 from highways.probes import memory, scale, sweep
@@ -21,13 +24,14 @@ from highways.probes.result import Cause, Measured
 from highways.probes.setup import Job, Setup
 from highways.probes.sweep import Swept
 
-_NEGLIGIBLE = 2e-4  # of the norm, for all that is dropped at once
+FEWEST_WORTHWHILE = 96  # rows
+_NEGLIGIBLE = 1.5e-3  # of the norm, for all that is dropped at once
 # A dropped share r adds r²/2 to the norm, so 1e-3 decades allow r = 0.07. Seven guard rows that read 0.01 are
 # that far off about once in 100,000 times.
 _ALARM = 0.01
 _GUARD_ROWS = 7
 _FEWEST_ROWS = 8
-_FIRST_LOOK = 16
+_FIRST_LOOK = 32
 
 
 class _Progress(NamedTuple):
@@ -40,7 +44,7 @@ class _Progress(NamedTuple):
 
 def worthwhile(setup: Setup, rows: int) -> bool:
     """Whether the saving can repay the extra compilations, and the whole batch fits in memory at once."""
-    if setup.traced or rows < 96 or setup.batch.steps < 128 or setup.layout.arithmetic != setup.dtype:
+    if setup.traced or rows < FEWEST_WORTHWHILE or setup.batch.steps < 128 or setup.layout.arithmetic != setup.dtype:
         return False
     per_sequence = setup.layout.size() * (32 * rows + 4 * setup.batch.steps * np.dtype(setup.dtype).itemsize)
     return setup.sequences * per_sequence < memory.available() / 4
@@ -67,9 +71,10 @@ def measure(setup: Setup, of: Block, wrt: Block, norm: str, log10_divisor: float
             break
         lag = look
         if lag < end:
-            swept, rows, wait = _shrink(progress.swept, rows, counted[:, lag], random)
+            with _blas().limit(limits=1, user_api="blas"):  # its idle threads would spin, and slow XLA's
+                swept, rows, wait = _shrink(progress.swept, rows, counted[:, lag], random)
             progress = progress._replace(swept=swept)
-            look = lag + max(_FIRST_LOOK // 2, math.ceil(min(wait * lag, end)))
+            look = lag + max(8, math.ceil(min(wait * lag, end)))
             look = look if look < 0.9 * end else end
     return setup.run(_finish, rows=1, each=Measured(*progress[1:], overflow_step), log10_divisor=log10_divisor)
 
@@ -83,30 +88,37 @@ def _shrink(swept: Swept, rows: int, needed: np.ndarray, random: np.random.Gener
     if rows <= _FEWEST_ROWS:
         return swept, rows, math.inf
     stacked = np.concatenate(swept.rows, axis=-1)
-    matrix = np.nan_to_num(stacked[:, :rows].astype(np.float64), posinf=0, neginf=0) * needed[:, None, None]
-    matrix /= np.maximum(np.abs(matrix).max(axis=(1, 2), keepdims=True), np.finfo(float).tiny)
-    squares, basis = np.linalg.eigh(matrix @ matrix.mT)
-    total = np.maximum(squares.sum(axis=1, keepdims=True), np.finfo(float).tiny)
+    matrix = np.nan_to_num(stacked[:, :rows], posinf=0, neginf=0) * needed[:, None, None]
+    tiny = np.finfo(stacked.dtype).tiny
+    matrix /= np.maximum(np.abs(matrix).max(axis=(1, 2), keepdims=True), tiny)
+    pairs = [scipy.linalg.eigh(own @ own.T, driver="evd", check_finite=False) for own in matrix]
+    squares, basis = map(np.stack, zip(*pairs, strict=True))
+    total = np.maximum(squares.sum(axis=1, keepdims=True), tiny)
     tail = np.sqrt(np.abs(np.cumsum(squares, axis=1) / total).max(axis=0))[::-1]  # tail[k]: the share beyond k rows
 
     kept = rows
     while kept > _FEWEST_ROWS and tail[_half(kept)] <= _NEGLIGIBLE:
         kept = _half(kept)
     # Singular values part exponentially with the lag, which tells when to look again.
-    fallen = min(math.log(max(tail[_half(kept)], 1e-300)), -1e-3) if kept > _FEWEST_ROWS else -1e-300
+    fallen = min(math.log(max(float(tail[_half(kept)]), 1e-300)), -1e-3) if kept > _FEWEST_ROWS else -1e-300
     wait = max(1.1 * math.log(_NEGLIGIBLE) / fallen - 1, 0.25)
     if kept == rows:
         return swept, rows, wait
 
     weight = sweep.TOLERANCE / _ALARM / float(np.finfo(stacked.dtype).eps)
-    mixes = weight * random.standard_normal((_GUARD_ROWS, rows - kept)) @ basis[..., :-kept].mT
-    rotated = np.concatenate([basis[..., -kept:].mT, mixes], axis=1) @ stacked[:, :rows].astype(np.float64)
+    mixes = weight * random.standard_normal((_GUARD_ROWS, rows - kept), stacked.dtype) @ basis[..., :-kept].mT
     shadows = stacked[:, rows:-1]
-    rotated[:, kept:] += shadows[:, np.arange(_GUARD_ROWS) % shadows.shape[1]]
-    with np.errstate(over="ignore"):
-        shrunk = np.concatenate([rotated.astype(stacked.dtype), stacked[:, -1:]], axis=1)
+    with np.errstate(all="ignore"):  # a sequence that has overflowed is flagged as such
+        rotated = np.concatenate([basis[..., -kept:].mT, mixes], axis=1) @ stacked[:, :rows]
+        rotated[:, kept:] += shadows[:, np.arange(_GUARD_ROWS) % shadows.shape[1]]
+    shrunk = np.concatenate([rotated, stacked[:, -1:]], axis=1)
     leaves = np.split(shrunk, np.cumsum([leaf.shape[-1] for leaf in swept.rows])[:-1], axis=-1)
     return swept._replace(rows=leaves), kept, wait
+
+
+@functools.cache
+def _blas() -> Any:
+    return threadpoolctl.ThreadpoolController()
 
 
 def _half(rows: int) -> int:

@@ -49,6 +49,8 @@ class Step:
         for _, part in nnx.iter_modules(module):
             if vars(part).get("dtype") is not None:
                 vars(part)["dtype"] = dtype
+            if hasattr(part, "transpose_once"):
+                part.transpose_once()
         return module
 
 

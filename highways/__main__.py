@@ -1,0 +1,5 @@
+import sys
+
+from highways.cli import main
+
+sys.exit(main())

@@ -1,0 +1,27 @@
+"""Everything that `highways` exports."""
+
+from highways.compare import compare
+from highways.family.activations import sigmoid, tanh
+from highways.family.cell import Cell
+from highways.family.highway import CoupledHighwayCell, GRUCell, HighwayCell, RNNCell, ResNetCell, ScalarHighwayCell
+from highways.family.lstm import LSTMCell, NoForgetLSTMCell, PeepholeLSTMCell
+from highways.family.lstm_1997 import LSTM1997Cell
+from highways.family.members import MEMBERS, make_cell
+from highways.family.rule import Terms
+from highways.interop.flax_cells import from_flax
+from highways.interop.linen import LinenCell
+from highways.interop.pytorch import carry_from_torch, carry_to_torch, from_torch
+from highways.networks.connection import Connection
+from highways.networks.depth import Stack, make_stack
+from highways.networks.layers import Recurrent, StackedCell, make_recurrent
+from highways.networks.time import Trace, trace, unroll
+from highways.probes.dependence import InputDependence, input_dependence
+from highways.probes.flow import depth_flow, gradient_flow
+from highways.probes.jacobian import Directions, LaggedJacobian, lagged_jacobian, singular_values
+from highways.probes.loss import WeightShares, loss_flow, weight_shares
+from highways.probes.lyapunov import LyapunovSpectrum, lyapunov_spectrum
+from highways.probes.result import Flow, PrecisionWarning
+from highways.probes.time_scales import TimeScales, time_scales
+from highways.results import Record, Run, load_run
+
+__all__ = ['Cell', 'Connection', 'CoupledHighwayCell', 'Directions', 'Flow', 'GRUCell', 'HighwayCell', 'InputDependence', 'LSTM1997Cell', 'LSTMCell', 'LaggedJacobian', 'LinenCell', 'LyapunovSpectrum', 'MEMBERS', 'NoForgetLSTMCell', 'PeepholeLSTMCell', 'PrecisionWarning', 'RNNCell', 'Record', 'Recurrent', 'ResNetCell', 'Run', 'ScalarHighwayCell', 'Stack', 'StackedCell', 'Terms', 'TimeScales', 'Trace', 'WeightShares', 'carry_from_torch', 'carry_to_torch', 'compare', 'depth_flow', 'from_flax', 'from_torch', 'gradient_flow', 'input_dependence', 'lagged_jacobian', 'load_run', 'loss_flow', 'lyapunov_spectrum', 'make_cell', 'make_recurrent', 'make_stack', 'sigmoid', 'singular_values', 'tanh', 'time_scales', 'trace', 'unroll', 'weight_shares']

@@ -1,0 +1,39 @@
+"""The `highways` command. JAX loads only once a command runs, so that --help and --version answer at once."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+import highways
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if "--version" in arguments:
+        print(f"highways {highways.__version__}")
+        return 0
+
+    import tyro
+
+    from highways.cli.flow import Flow
+    from highways.cli.plot import Plot
+
+    command = tyro.cli(
+        Flow | Plot,
+        prog="highways",
+        description=f"{highways.__doc__} --version prints the version.",
+        args=arguments or ["--help"],
+        config=(tyro.conf.FlagCreatePairsOff,),
+    )
+    sys.path.append(os.getcwd())  # for package.module:factory
+    try:
+        command.run()
+    except (ValueError, TypeError, OSError) as error:
+        if os.environ.get("HIGHWAYS_TRACEBACK"):
+            raise
+        print(f"highways: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("highways: interrupted.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,90 @@
+"""What the commands print. Names from users are text, never markup."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+if TYPE_CHECKING:
+    from highways.results import Record, Run
+
+_COLOURS = {"vanishes": "blue", "holds": "green", "explodes": "red", "overflows": "red"}
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+@contextlib.contextmanager
+def progress(shown: bool = True) -> Iterator[Callable[[int, int, str], None]]:
+    """A bar on a terminal, and elsewhere a line every few seconds."""
+    console, last = Console(stderr=True, quiet=not shown), time.monotonic()
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("compiling", total=None)
+
+        def report(done: int, total: int, what: str) -> None:
+            nonlocal last
+            bar.update(task, completed=done, total=total, description=what)
+            if not console.is_terminal and time.monotonic() - last > 3:
+                console.print(Text(f"[{done:,}/{total:,}] {what}"), soft_wrap=True)
+                last = time.monotonic()
+
+        yield report
+
+
+def show_flows(run: "Run") -> None:
+    """A table for each axis and variant, with a member in each row and a group of columns for each block."""
+    for axis, variant in dict.fromkeys((record["axis"], record["variant"]) for record in run.select()):
+        own = [record for record in run.select(axis=axis, variant=variant) if record["path"] != "detour"]
+        blocks = list(dict.fromkeys((record["of"], record["wrt"]) for record in own if record["path"] == "total"))[:2]
+        rows = []
+        for title in dict.fromkeys(record.title for record in own):
+            found = {(r["of"], r["wrt"]) if r["path"] == "total" else "highway": r for r in own if r.title == title}
+            cells = [cell for block in blocks for cell in _cells(found.get(block))]
+            name = "plain (rnn)" if (title, axis) == ("rnn", "depth") else title
+            rows.append([name, f"{next(iter(found.values()))['parameters']:,}", *cells, _cells(found.get("highway"))[0]])
+        names = ["whole" if block == ("all", "all") else "→".join(block) for block in blocks]
+        headers = [header for name in names for header in (f" {name}\n verdict", ">rate", ">horizon")]
+        lags = max(len(record["median"]) for record in own) - 1
+        setting = f"{own[0]['option']} = {variant}" if "option" in own[0].labels else variant
+        title = f"Through {axis}, {lags:,} {'steps' if axis == 'time' else 'layers'}: {setting}"
+        show_table(title, ["member", ">params", *headers, " highway\n verdict"], rows)
+    say(
+        f"\nMedians of the {run.settings['norm']} norm over {run.settings['sequences']} sequence(s) and {len(run.seeds)} seed(s). "
+        "whole: the whole state.\nverdict: the last value is below 1e-3 (vanishes), above 1e3 (explodes) or between (holds).\n"
+        "rate: decades per step, over the later half of the lags. horizon: the first lag below 1e-3."
+        + "\n*: not resolved at every lag." * any(not record["all_resolved"] for record in run.select())
+    )
+
+
+def show_table(title: str, headers: list[str], rows: list[list[Any]]) -> None:
+    """A header that starts with > is that of a column of numbers."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0, pad_edge=False)
+    for header in headers:
+        table.add_column(Text(header.lstrip(">")), justify="right" if header.startswith(">") else "left", no_wrap=True)
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else Text(cell) for cell in row))
+    Console(width=400).print(Text(f"\n{title}", style="bold"), table)
+
+
+def show_ending(run: "Run", folder: Any) -> None:
+    for note in run.notes:
+        say(f"Note: {note}")
+    say(f"\nThe tables, arrays and figures are in {folder}")
+
+
+def _cells(record: "Record | None") -> list[Any]:
+    if record is None:
+        return ["", "", ""]
+    rate, horizon = record["decay_rate"], record["horizon"]
+    verdict = Text(" " + record["verdict"] + "*" * (not record["all_resolved"]), style=_COLOURS[record["verdict"]])
+    digits = "+.0e" if 0 < abs(rate) < 1e-4 else "+.4f" if abs(rate) < 0.01 else "+.3f"
+    return [verdict, "-" if math.isnan(rate) else "0" if rate == 0 else format(rate, digits), "-" if horizon is None else f"{horizon:,}"]

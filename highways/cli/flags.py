@@ -1,0 +1,57 @@
+"""Flags that the commands share: options as name=value, and the run folder."""
+
+import ast
+import itertools
+from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
+
+
+def value_of(text: str) -> Any:
+    """A number, truth value, None, tuple or list as Python writes it. Anything else is a word."""
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return text
+
+
+def _options(words: list[str]) -> dict[str, Any]:
+    pairs = [word.partition("=") for word in words]
+    for name, _, value in pairs:
+        if not name or not value:
+            raise ValueError(f"Expected NAME=VALUE, such as gain=1.5, but got {name or value!r}.")
+    return {name.replace("-", "_"): value_of(value) for name, _, value in pairs}
+
+
+def _sweep(words: list[str]) -> dict[str, Any]:
+    name, *values = " ".join(words).replace("=", " ", 1).split()
+    listed = value_of(f"[{','.join(value.strip(',') for value in values)}]")
+    if isinstance(listed, str):
+        listed = [value_of(value) for value in ",".join(values).split(",") if value]
+    return {name.replace("-", "_"): listed}
+
+
+def _spec(metavar: str, parse: Any) -> Any:
+    return tyro.constructors.PrimitiveConstructorSpec(
+        nargs="*",
+        metavar=metavar,
+        instance_from_str=lambda words: parse(words) if words else {},
+        is_instance=lambda value: isinstance(value, dict),
+        str_from_instance=lambda value: [f"{name}={entry}" for name, entry in value.items()],
+    )
+
+
+Options = Annotated[dict, _spec("NAME=VALUE ...", _options)]
+Sweep = Annotated[dict, _spec("NAME=A,B,...", _sweep)]
+
+
+def numbered_folders(stem: str) -> tuple[Path | None, Path]:
+    """Of runs/STEM, runs/STEM-2 and so on, the last that exists and the first that does not."""
+    last = None
+    for number in itertools.count(1):
+        folder = Path("runs", stem if number == 1 else f"{stem}-{number}")
+        if not folder.exists():
+            break
+        last = folder
+    return last, folder

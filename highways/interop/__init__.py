@@ -1,0 +1,1 @@
+"""PyTorch, Flax and linen: their weights, their states and their drivers."""

@@ -1,0 +1,21 @@
+"""Figures from a run. Each function draws on the `ax` that it is given, or on a new one, and returns it."""
+
+from highways.plots.figures import save_figures
+from highways.plots.flow import plot_flow, plot_paths, plot_weights
+from highways.plots.inside import plot_gates, plot_states, plot_time_scales
+from highways.plots.learning import plot_learning
+from highways.plots.spectra import plot_directions, plot_inputs, plot_lyapunov
+
+__all__ = [
+    "plot_directions",
+    "plot_flow",
+    "plot_gates",
+    "plot_inputs",
+    "plot_learning",
+    "plot_lyapunov",
+    "plot_paths",
+    "plot_states",
+    "plot_time_scales",
+    "plot_weights",
+    "save_figures",
+]

@@ -1,0 +1,92 @@
+"""The figures of a run folder: panels from the plot functions, side by side."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from highways.plots.flow import plot_flow, plot_paths, plot_weights
+from highways.plots.inside import plot_gates, plot_states, plot_time_scales
+from highways.plots.learning import plot_learning
+from highways.plots.spectra import plot_directions, plot_inputs, plot_lyapunov
+from highways.results import Run, whole
+
+Panel = Callable[..., Any] | None
+_MODEL = ("member", "layer", "direction")
+_LARGE, _SMALL = (4.6, 3.4), (2.7, 2.4)  # inches
+_SETTINGS: dict[Any, Any] = {"font.size": 9, "pdf.fonttype": 42, "text.usetex": False}
+_FORMATS: dict[str, dict[str, Any]] = {"png": {"dpi": 150}, "pdf": {"metadata": {"CreationDate": None}}}
+
+
+def save_figures(run: Run, folder: str | os.PathLike[str]) -> list[Path]:
+    """Write every figure that the run has the data for, as PNG and PDF."""
+    written = []
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context(_SETTINGS):
+        for name, panels, columns, size in _layouts(run):
+            if not panels:
+                continue
+            figure = _grid(panels, min(columns, len(panels)), size)
+            for suffix, options in _FORMATS.items():
+                written.append(Path(folder, f"{name}.{suffix}"))
+                with whole(written[-1]) as path:
+                    figure.savefig(path, **options)
+    return written
+
+
+def _layouts(run: Run) -> Iterator[tuple[str, list[Panel], int, tuple[float, float]]]:
+    """Each figure's name, panels, number of columns, and size of a panel."""
+
+    def each(plot: Callable[..., Any], kind: str, keys: tuple[str, ...], **labels: Any) -> list[Panel]:
+        found = (tuple((key, r[key]) for key in keys if key in r.labels) for r in run.select(kind, **labels))
+        return [partial(plot, run, **labels | dict(own)) for own in dict.fromkeys(found)]
+
+    if run.command == "train":
+        yield "learning", [partial(plot_learning, run, measure=measure) for measure in ("loss", "wrong")], 2, _LARGE
+        yield "flow_training", each(plot_flow, "flow", (*_MODEL, "of", "wrt"), path="total"), 3, _LARGE
+    for axis in ("time", "depth") if run.command == "flow" else ():
+        by = _MODEL if run.settings["sweep"] else ("variant",)
+        blocks = len(each(plot_flow, "flow", ("of", "wrt"), axis=axis, path="total"))
+        yield f"flow_{axis}", each(plot_flow, "flow", (*by, "of", "wrt"), axis=axis, path="total"), max(blocks, 2), _LARGE
+        paths = each(plot_paths, "flow", _MODEL, axis=axis, path="highway")
+        yield f"paths_{axis}", paths, 5, _SMALL if len(paths) > 2 else _LARGE
+
+    gates, states = (each(plot, "trace", _MODEL) for plot in (plot_gates, plot_states))
+    columns = min(5, len(gates))
+    gap: list[Panel] = [None] * (-len(gates) % max(columns, 1))
+    rows = [(row + gap)[i : i + 5] for i in range(0, len(gates), 5) for row in (gates, states)]
+    yield "gates", [panel for row in rows for panel in row], columns, (2.7, 1.9) if columns > 2 else (4.6, 2.2)
+
+    yield "time_scales", each(plot_time_scales, "time-scales", ("variant",)), 2, _LARGE
+    yield "directions", each(plot_directions, "directions", (*_MODEL, "variant")), 4, (3.7, 2.7)
+    spectra, running = (each(partial(plot_lyapunov, running=flag), "lyapunov", ("variant",)) for flag in (False, True))
+    yield "lyapunov", [panel for pair in zip(spectra, running, strict=True) for panel in pair], 2, _LARGE
+    yield "inputs", each(plot_inputs, "inputs", (*_MODEL, "variant")), 4, (3.6, 2.8)
+    yield "weights", each(plot_weights, "weights", ("variant",)), 2, _LARGE
+
+
+def _grid(panels: list[Panel], columns: int, size: tuple[float, float]) -> Figure:
+    """Panels with one legend for all of them, or each with its own if they would disagree."""
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(columns * size[0], rows * size[1] + 0.2), layout="constrained")
+    grid = figure.add_gridspec(rows, columns)
+    drawn = [panel(figure.add_subplot(grid[index])) for index, panel in enumerate(panels) if panel is not None]
+
+    entries = [(label, handle) for ax in drawn for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)]
+    shared = dict(sorted(entries, key=lambda entry: entry[0] in ("not resolved", "exactly zero")))
+    width = 0.8 + 0.075 * max(map(len, shared), default=0)
+    if any(handle.get_color() != shared[label].get_color() for label, handle in entries):
+        width *= columns
+    elif shared:
+        for ax in filter(lambda ax: ax.get_legend(), drawn):
+            ax.get_legend().remove()
+        figure.legend(shared.values(), shared.keys(), loc="outside right upper", frameon=False, handlelength=3)
+    figure.set_figwidth(figure.get_figwidth() + width)
+    figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
+    figure.set_layout_engine(None)  # laid out once, for both formats
+    return figure

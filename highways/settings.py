@@ -1,0 +1,105 @@
+"""The settings of a run: the flags of its command, the keywords of its function, and its record in run.json.
+
+This module loads no JAX, so that `--help` answers at once.
+"""
+
+import dataclasses
+import difflib
+import typing
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any, Literal, Self
+
+Why = Literal["paths", "time-scales", "directions", "lyapunov", "inputs", "weights"]
+
+
+class Settings:
+    """Checks for a dataclass whose integers are sizes and whose `Literal`s are choices."""
+
+    _MAY_BE_ZERO = ("seed", "warmup", "flow_points")
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        names = list(typing.get_type_hints(cls))
+        for name in given.keys() - names:
+            raise TypeError(f"Unknown setting {name!r}.{did_you_mean(name, names)} The settings: {', '.join(names)}.")
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        for name, hint in typing.get_type_hints(type(self)).items():
+            value = getattr(self, name)
+            if value is None and type(None) in typing.get_args(hint):
+                continue
+            if hint in (int, int | None):
+                least = 0 if name in self._MAY_BE_ZERO else 1
+                if not isinstance(value, Integral) or isinstance(value, bool):
+                    raise TypeError(f"{name} must be a whole number, but is {value!r}.")
+                if int(value) < least:
+                    raise ValueError(f"{name} must be at least {least}, but is {value}.")
+            elif choices := _choices(hint):
+                if "tuple" in str(hint):
+                    value = (value,) if isinstance(value, str) else tuple(dict.fromkeys(value))
+                    object.__setattr__(self, name, value)
+                for one in value if isinstance(value, tuple) else (value,):
+                    if one not in choices:
+                        raise ValueError(f"Unknown {name} {one!r}. Choose from {', '.join(choices)}.")
+
+    def record(self) -> dict[str, Any]:
+        return {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)}  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlowSettings(Settings):
+    """What `highways flow` and `highways.compare` measure."""
+
+    hidden: int = 32
+    """Width of the state."""
+    length: int | None = None
+    """Steps through time: by default 1,000 of noise, or all of your inputs."""
+    depth: int = 100
+    """Layers through depth."""
+    sequences: int | None = None
+    """Number of inputs: by default 8 of noise, or all of yours."""
+    features: int = 8
+    """Width of the noise input."""
+    seeds: int = 5
+    """Initialisations of each member."""
+    seed: int = 0
+    """The first of the seeds. It also draws the noise and a sketch's probes."""
+    axes: tuple[Literal["time", "depth"], ...] | None = None
+    """By default both on noise, and time alone on your inputs."""
+    variants: tuple[Literal["default", "long-memory"], ...] | None = None
+    """By default both. long-memory sets keep_bias to ln T and write_bias to -ln T."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Options for every member that has them, such as gain=1.5 activation=relu."""
+    sweep: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    """One option and its values, in place of the variants, such as gain=0.5,1,2."""
+    of: str | int | None = None
+    """The part of the last state: h, c, all, or an index. By default both h and all are measured."""
+    wrt: str | int | None = None
+    """The part of the earlier state. Where only one of the two is given, the other is the same."""
+    norm: Literal["rms", "frobenius", "spectral"] = "rms"
+    """rms is Frobenius / sqrt(rows), so that the identity is 1."""
+    method: Literal["auto", "exact", "jacfwd", "sketch"] = "auto"
+    """auto, exact and jacfwd give the same values; sketch is an estimate with an interval."""
+    probes: int = 8
+    """Random probes of a sketch."""
+    dtype: Literal["float32", "float64"] = "float32"
+    """Precision of the measurement."""
+    why: tuple[Why, ...] = ()
+    """Further measurements that tell why a flow decays, each with a figure."""
+    exponents: int | None = None
+    """How many Lyapunov exponents: by default all, up to 64."""
+    warmup: int | None = None
+    """Steps before the Lyapunov exponents count: by default a tenth."""
+
+
+def did_you_mean(name: Any, known: Sequence[str]) -> str:
+    return "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(str(name), known, 1, 0.5))
+
+
+def _choices(hint: Any) -> tuple[str, ...]:
+    if typing.get_origin(hint) is Literal:
+        return typing.get_args(hint)
+    return tuple(choice for inner in typing.get_args(hint) for choice in _choices(inner))

@@ -1,0 +1,178 @@
+"""From members and settings to the models that a comparison measures."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from highways.family.cell import Cell, option_names
+from highways.family.members import member_class
+from highways.loading import load_factory
+from highways.networks.depth import Stack
+from highways.networks.layers import Recurrent
+from highways.records import count_parameters
+from highways.results import plain
+from highways.settings import FlowSettings, did_you_mean
+
+_GATE_OPTIONS = {"keep_bias": {"keep"}, "write_bias": {"write"}, "output_bias": {"output"}, "chrono": {"keep", "write"}}
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One member along one axis, with its inputs.
+
+    Attributes:
+      labels: member, and option, layer or direction where they apply.
+      variants: for each variant, a function from a seed to the model.
+      seeds: a model that is already built has one.
+      sample: the first variant, perhaps as shapes alone.
+    """
+
+    labels: dict[str, Any]
+    axis: str
+    variants: dict[str, Callable[[int], Any]]
+    seeds: Sequence[int]
+    sample: Any
+    xs: Any
+    lengths: Any = None
+
+    @property
+    def weight_bytes(self) -> int:
+        return 4 * count_parameters(self.sample) * len(self.variants) * len(self.seeds)
+
+
+def named(members: Any) -> dict[str, Any]:
+    """Each member under its label, as a subclass of `Cell`, a factory or a built model."""
+    if isinstance(members, str) or callable(members):
+        members = [members]
+    if not isinstance(members, Mapping):
+        members = {m if isinstance(m, str) else getattr(m, "__name__", type(m).__name__): m for m in members}
+    if not members:
+        raise ValueError("There are no members to run. Name at least one.")
+    found = {}
+    for label, member in members.items():
+        if not (isinstance(member, str) or callable(member)):
+            raise TypeError(f"The member {label!r} must be a name, a factory or a model, but is {member!r}.")
+        is_name = isinstance(member, str)
+        found[str(label)] = (load_factory if ":" in member else member_class)(member) if is_name else member
+    return found
+
+
+def is_built(member: Any) -> bool:
+    return not isinstance(member, type) and hasattr(member, "initialize_carry")
+
+
+def options_taken(factory: Any, options: Mapping[str, Any]) -> set[str]:
+    """The names of the options that a member has, when it is built with those of `options` that it has."""
+    if not _is_cell_class(factory):
+        parameters = inspect.signature(factory).parameters.values()
+        anything = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        return {p.name for p in list(parameters)[2:]} - {"rngs"} | (set(options) if anything else set())
+    names = option_names(factory)
+    shaping = {name: options[name] for name in ("forget_gate", "output_gate", "biased", "use_bias") if name in names & set(options)}
+    gates = set(nnx.eval_shape(lambda: factory(1, 1, rngs=nnx.Rngs(0), **shaping)).gate_biases)
+    return {name for name in names if name not in _GATE_OPTIONS or _GATE_OPTIONS[name] & gates}
+
+
+def share_out(members: Mapping[str, Any], options: Mapping[str, Any], notes: list[str]) -> dict[str, set[str]]:
+    """Which options each member has. One that none has is an error, and one that some lack gets a note."""
+    taken = {label: set() if is_built(member) else options_taken(member, options) for label, member in members.items()}
+    for name in options:
+        lacking = [label for label in members if name not in taken[label]]
+        if len(lacking) == len(members):
+            known = sorted(set().union(*taken.values()))
+            raise ValueError(
+                f"No member of {', '.join(members)} has the option {name!r}.{did_you_mean(name, known)} "
+                f"Their options: {', '.join(known) or 'none'}."
+            )
+        if lacking:
+            notes.append(f"Without {name}, which they lack: {', '.join(lacking)}.")
+    return taken
+
+
+def subjects(members: Mapping[str, Any], xs: Any, lengths: Any, settings: FlowSettings, notes: list[str]) -> list[Subject]:
+    """Everything to measure. No weights are allocated yet, except by a user's function."""
+    assert settings.axes is not None
+    first_swept = {name: values[0] for name, values in settings.sweep.items()}
+    taken = share_out(members, {**settings.options, **first_swept}, notes)
+    seeds, found = range(settings.seed, settings.seed + settings.seeds), []
+    points = np.random.default_rng([settings.seed, 1])
+    x = points.standard_normal((len(xs), settings.hidden), np.float32) if "depth" in settings.axes else None
+
+    for axis in settings.axes:
+        for label, member in members.items():
+            if is_built(member):
+                found += _layers(label, member, xs, lengths, settings) if axis == "time" else []
+                continue
+            if axis == "depth" and not _is_cell_class(member):
+                in_time = [subject.sample for subject in found if subject.labels["member"] == label]
+                if in_time and not isinstance(in_time[0], Cell):
+                    notes.append(f"{label} is not a highways.Cell, so it runs through time alone.")
+                    continue
+            span = xs.shape[1] if axis == "time" else settings.depth
+            build = partial(_build, label, member, axis, xs.shape[-1], settings)
+            variants = {name: partial(build, own) for name, own in _variants(member, taken[label], span, settings).items()}
+            if not variants:
+                notes.append(f"{label} has no long-memory variant.")
+                continue
+            first = partial(next(iter(variants.values())), settings.seed)
+            sample = nnx.eval_shape(first) if _is_cell_class(member) else first()
+            labels = {"member": label} | {"option": name for name in first_swept if name in taken[label]}
+            found.append(Subject(labels, axis, dict(variants), seeds, sample, *((xs, lengths) if axis == "time" else (x,))))
+    return found
+
+
+def _variants(member: Any, taken: set[str], span: int, settings: FlowSettings) -> dict[str, dict[str, Any]]:
+    base = {name: value for name, value in settings.options.items() if name in taken}
+    for name, values in settings.sweep.items():
+        return {str(plain(value)): base | {name: value} for value in values} if name in taken else {"default": base}
+    biases = {"keep_bias": math.log(span), "write_bias": -math.log(span)}
+    long = {name: value for name, value in biases.items() if name in taken and _is_cell_class(member)}
+    possible = {"default": base} | ({"long-memory": base | long} if long else {})
+    return {name: possible[name] for name in settings.variants or () if name in possible}
+
+
+def _build(label: str, factory: Any, axis: str, features: int, settings: FlowSettings, options: Any, seed: int) -> Any:
+    def make(features: int, rngs: nnx.Rngs) -> Any:
+        return factory(features, settings.hidden, rngs=rngs, **options)
+
+    try:
+        inspect.signature(factory).bind(features, settings.hidden, rngs=None, **options)
+    except TypeError as error:
+        raise TypeError(f"{label} must be callable as factory(in_features, hidden_features, *, rngs): {error}.") from None
+    model = Stack(partial(make, 0), settings.depth, rngs=nnx.Rngs(seed)) if axis == "depth" else make(features, nnx.Rngs(seed))
+    if isinstance(model, Recurrent):
+        return model.as_cell()
+    if axis == "time" and not (callable(model) and hasattr(model, "initialize_carry")):
+        raise TypeError(f"{label} must return a cell with initialize_carry, but returned {type(model).__name__}.")
+    return model
+
+
+def _layers(label: str, model: Any, xs: Any, lengths: Any, settings: FlowSettings) -> list[Subject]:
+    """A built cell; or each layer and direction of a network, on the input that it receives."""
+
+    def subject(cell: Any, xs: Any, **labels: Any) -> Subject:
+        return Subject({"member": label, **labels}, "time", {"default": lambda seed: cell}, [settings.seed], cell, xs, lengths)
+
+    if not isinstance(model, Recurrent):
+        return [subject(model, xs)]
+    with jax.enable_x64(settings.dtype == "float64"), jax.default_matmul_precision("highest"):
+        received = jax.device_get(model.layer_inputs(xs, lengths=lengths))
+    t = np.arange(xs.shape[1])
+    backward = np.maximum(np.reshape(len(t) if lengths is None else lengths, (-1, 1)) - 1 - t, 0)[..., None]
+    found = []
+    for index, cell in enumerate(model.cells):
+        layer, reverse = divmod(index, model.directions)
+        own = np.take_along_axis(received[layer], backward, axis=1) if reverse else received[layer]
+        found.append(subject(cell, own, layer=layer, direction="backward" if reverse else "forward"))
+    return found
+
+
+def _is_cell_class(member: Any) -> bool:
+    return isinstance(member, type) and issubclass(member, Cell)
