@@ -1,11 +1,10 @@
 """Members side by side, on the same inputs, over seeds."""
 
-import os
 import warnings
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,30 +13,16 @@ from flax import nnx
 from highways import devices, records, results
 from highways.family.cell import Cell
 from highways.family.members import MEMBERS
-from highways.probes import arguments, low_rank, memory
-from highways.probes.flow import check_options, depth_flow, gradient_flow
-from highways.probes.parts import Layout, label
+from highways.plans import Plan, make_plans
+from highways.probes import arguments, memory
+from highways.probes.flow import check_options, flows
 from highways.probes.result import Flow, PrecisionWarning
-from highways.probes.setup import precision_name, prepare, working_bytes
+from highways.probes.setup import precision_name, prepare
 from highways.results import Record, Run
 from highways.settings import FlowSettings
-from highways.subjects import Subject, is_built, named, subjects
+from highways.subjects import is_built, named, subjects
 
 Progress = Callable[[int, int, str], None]
-
-
-class _Request(NamedTuple):
-    of: Any
-    wrt: Any
-    path: str
-
-
-class _Plan(NamedTuple):
-    """`same` maps each flow to record to the one that is measured for it: a single state's h is also its whole."""
-
-    subject: Subject
-    layout: Layout
-    same: dict[_Request, _Request]
 
 
 def compare(
@@ -60,23 +45,11 @@ def compare(
     if "dtype" in settings:
         settings["dtype"] = precision_name(settings["dtype"])
     chosen, notes = named(members), list[str]()
-    xs, lengths, full = _inputs(xs, lengths, _filled_in(FlowSettings.of(settings), chosen, xs is None), chosen)
-    plans = _plans(subjects(chosen, xs, lengths, full, notes), full, notes)
-    needs = [_require_memory(plan, len(plans), full) for plan in plans]
-
-    # Compiling takes one core, so a second model compiles meanwhile.
-    alone = jax.device_count() > 1 or max(needs) > 2**29 or any(_is_wide(plan, full) for plan in plans)
-    pool, measured = ThreadPoolExecutor(1 if alone else min(os.cpu_count() or 1, 4)), []
+    xs, lengths, full = _inputs(xs, lengths, _filled_in(FlowSettings.checked(settings), chosen, xs is None), chosen)
+    plans = make_plans(subjects(chosen, xs, lengths, full, notes), full, notes)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PrecisionWarning)
-        try:
-            pending = [pool.submit(_measure, plan, full) for plan in plans]
-            for done, (plan, future) in enumerate(zip(plans, pending, strict=True), start=1):
-                measured += future.result()
-                if progress:
-                    progress(done, len(plans), f"{measured[-1].title} through {plan.subject.axis}")
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        measured = _measure_all(plans, progress)
 
     if doubts := records.doubts(measured, full.dtype):
         more = f" run.notes has {len(doubts) - 1} more." if len(doubts) > 1 else ""
@@ -142,134 +115,78 @@ def _inputs(xs: Any, lengths: Any, settings: FlowSettings, members: Mapping[str,
     return xs, lengths, replace(settings, sequences=len(xs), length=xs.shape[1], features=xs.shape[2])
 
 
-def _plans(found: list[Subject], settings: FlowSettings, notes: list[str]) -> list[_Plan]:
-    plans, refusal = [], ValueError("Nothing is left to measure. " + " ".join(notes))
-    for subject in found:
-        layout = _layout(subject, settings.dtype)
-        blocks = [("h", "h"), (None, None)] if settings.of is None else [(settings.of, settings.wrt)]
-        measured: dict[Any, _Request] = {}
-        same = {}
-        if layout.follows_rule and "paths" in settings.why:
-            blocks.append((layout.leaves[0].name, layout.leaves[0].name))
-        for of, wrt in blocks:
-            try:
-                key = layout.block("of", of), layout.block("wrt", wrt)
-            except ValueError as error:
-                if settings.of is None:
-                    continue
-                notes.append(f"{subject.labels['member']} is left out: it has no block {of}→{wrt}.")
-                refusal = error
-                break
-            request = _Request(of, wrt, "total")
-            same[request] = measured.setdefault(key, request)
-        else:
-            paths = ("highway", "detour") if "paths" in settings.why else ("highway",)
-            same |= {(request := _Request(None, None, path)): request for path in paths if layout.follows_rule}
-            plans.append(_Plan(subject, layout, same))
+def _measure_all(plans: list[Plan], progress: Progress | None) -> list[Record]:
+    # Models of one shape share most kernels, and XLA compiles those once if they are in one program.
+    groups: dict[Any, list[Plan]] = {}
+    for plan in plans:
+        groups.setdefault((plan.subject.axis, len(plan.layout.leaves) > 1) if plan.is_light else plan, []).append(plan)
+    # While one group is traced, which takes one core, the others compile or run.
+    overlap = jax.device_count() == 1 and all(plan.is_light for plan in plans)
+    pool, found = ThreadPoolExecutor(4 if overlap else 1), dict[Plan, list[Record]]()
+    try:
+        pending = {pool.submit(_measure, group): group for group in groups.values()}
+        for future in as_completed(pending):
+            found |= zip(pending[future], future.result(), strict=True)
+            if progress:
+                last = pending[future][-1]
+                progress(len(found), len(plans), f"{found[last][0].title} through {last.subject.axis}")
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return [record for plan in plans for record in found[plan]]
+
+
+def _measure(group: list[Plan]) -> list[list[Record]]:
+    models = {plan: [build(seed) for build in plan.subject.variants.values() for seed in plan.subject.seeds] for plan in group}
+    batched = [plan for plan in group if not plan.is_wide and _alike(models[plan])]
+    measured = dict(zip(batched, _batched_flows(batched, [models[plan] for plan in batched]), strict=True))
+    for plan in group:
+        if plan not in measured:
+            measured[plan] = devices.stack([_flows(plan, model, plan.subject.xs, plan.subject.lengths) for model in models[plan]])
+    return [_records(plan, models[plan], measured[plan]) for plan in group]
+
+
+def _flows(plan: Plan, model: Any, xs: Any, lengths: Any) -> list[Flow]:
+    settings = plan.settings
+    with prepare(model, arguments.through_either(model, xs, None, lengths, None, None), settings.dtype) as setup:
+        return flows(setup, plan.requests, settings.norm, settings.method, settings.probes, settings.seed)
+
+
+def _batched_flows(plans: list[Plan], models: list[list[Any]]) -> list[list[Flow]]:
+    """Each plan's flows from one program, with its models on their first axis."""
+
+    def over_seeds(plan: Plan, alike: list[Any], weights: Any, inputs: Any) -> list[Flow]:
+        # A CPU is full with one seed's sequences, and an accelerator takes as many seeds as fit.
+        fitting = memory.available() / 8 / (len(plans) * plan.sweep_bytes * len(plan.subject.xs))
+        together = 1 if jax.default_backend() == "cpu" else int(fitting)
+        return devices.each_seed(lambda own: _flows(plan, nnx.merge(nnx.graphdef(alike[0]), own), *inputs), weights, together)
+
     if not plans:
-        raise refusal
-    for why in sorted({"paths", "time-scales"} & set(settings.why)):
-        lacking = [plan.subject.labels["member"] for plan in plans if not plan.layout.follows_rule]
-        if len(lacking) == len(plans):
-            raise ValueError(f"{why} needs the keep gate of a step that follows the rule, and {lacking[0]} is no highways.Cell.")
-        notes += [f"{member} does not follow the rule, so it has no {why}." for member in lacking]
-    if "lyapunov" in settings.why:
-        size, steps = min(plan.layout.size() for plan in plans), len(records.longest(found[0].xs, found[0].lengths))
-        arguments.check_count("exponents", settings.exponents or 1, 1, size, why=", the dimensions of the state")
-        arguments.check_count("warmup", settings.warmup or 0, 0, steps - 1, why=", which leaves a step to count")
-    return plans
+        return []
+    with jax.enable_x64(plans[0].settings.dtype == "float64"):
+        program = devices.on_each_device(lambda weights, inputs: list(map(over_seeds, plans, models, weights, inputs)))
+        weights = devices.spread([devices.stack([nnx.state(model) for model in alike]) for alike in models])
+        measured = program(weights, [(plan.subject.xs, plan.subject.lengths) for plan in plans])
+        return list(map(devices.gather, measured, map(len, models)))
 
 
-def _layout(subject: Subject, dtype: str) -> Layout:
-    def survey(model: Any) -> Layout:
-        batch = arguments.through_either(model, subject.xs[:1, :1] if subject.axis == "time" else subject.xs, *[None] * 4)
-        with prepare(model, batch, dtype) as setup:
-            return setup.layout
-
-    if not isinstance(subject.sample, nnx.Module):
-        return survey(subject.sample)
-    graph, weights = nnx.split(subject.sample)
-    with jax.enable_x64(dtype == "float64"):
-        return jax.eval_shape(lambda weights: survey(nnx.merge(graph, weights)), weights)
-
-
-def _rows(plan: _Plan, settings: FlowSettings) -> int:
-    if settings.method == "sketch":
-        return settings.probes
-    return max(plan.layout.size(plan.layout.block("of", request.of)) for request in plan.same if request.path == "total")
-
-
-def _is_wide(plan: _Plan, settings: FlowSettings) -> bool:
-    """A wide model fills a CPU alone, and outside `jit` its sweep can drop rank."""
-    one_cpu = jax.device_count() == 1 and jax.default_backend() == "cpu"
-    return one_cpu and settings.method == "auto" and _rows(plan, settings) >= 2 * low_rank.FEWEST_WORTHWHILE
-
-
-def _sweep_bytes(plan: _Plan, settings: FlowSettings) -> float:
-    steps = plan.subject.xs.shape[1] if plan.subject.axis == "time" else settings.depth
-    return working_bytes(plan.layout.size(), _rows(plan, settings), steps, np.dtype(settings.dtype).itemsize)
-
-
-def _require_memory(plan: _Plan, plans: int, settings: FlowSettings) -> float:
-    subject = plan.subject
-    steps = subject.xs.shape[1] if subject.axis == "time" else settings.depth
-    kept = 12.0 * plans * len(plan.same) * len(subject.variants) * len(subject.seeds) * len(subject.xs) * steps
-    needed = 4 * subject.weight_bytes + _sweep_bytes(plan, settings) + kept
-    sketch = "the method 'sketch', " * (settings.method != "sketch")
-    remedy = f"Use {sketch}a smaller hidden, length or depth, or fewer seeds or sequences."
-    memory.require(needed, f"Measuring {subject.labels['member']} through {subject.axis}", remedy)
-    return needed
-
-
-def _measure(plan: _Plan, settings: FlowSettings) -> list[Record]:
-    subject, seeds = plan.subject, len(plan.subject.seeds)
-    models = [build(seed) for build in subject.variants.values() for seed in subject.seeds]
-    flows, found = _flows(plan, models, settings), []
+def _records(plan: Plan, models: list[Any], measured: list[Flow]) -> list[Record]:
+    subject, seeds, found = plan.subject, len(plan.subject.seeds), []
+    wanted = [why for why in plan.settings.why if why != "paths" and (why != "time-scales" or plan.layout.follows_rule)]
     for index, variant in enumerate(subject.variants):
         labels, model = {"member": subject.labels["member"], "variant": variant} | subject.labels, models[index * seeds]
-        for request, measured in plan.same.items():
-            flow = jax.tree.map(lambda array, at=index * seeds: array[at : at + seeds], flows[measured])
-            if request.path == "total":
-                flow = replace(flow, of=label(request.of), wrt=label(request.wrt))
+        for flow in jax.tree.map(lambda array, at=index * seeds: array[at : at + seeds], measured):
             found.append(records.flow_record(flow, labels, records.count_parameters(model)))
         if subject.axis == "time":
             if isinstance(model, Cell) and not index:
                 found.append(records.trace_record(model, records.longest(subject.xs, subject.lengths), labels))
-            wanted = [why for why in settings.why if why != "paths" and (why != "time-scales" or plan.layout.follows_rule)]
-            found += [records.why_record(why, model, subject.xs, subject.lengths, plan.layout, labels, settings) for why in wanted]
+            found += [records.why_record(why, model, subject.xs, subject.lengths, plan.layout, labels, plan.settings) for why in wanted]
     return found
 
 
-def _flows(plan: _Plan, models: list[Any], settings: FlowSettings) -> dict[_Request, Flow]:
-    """Each requested flow, with the models on its first axis."""
-    requests = list(dict.fromkeys(plan.same.values()))
-    options = {name: getattr(settings, name) for name in ("norm", "method", "probes", "seed", "dtype")}
-
-    def measure(model: Any, inputs: tuple[Any, Any]) -> list[Flow]:
-        xs, lengths = inputs
-        if plan.subject.axis == "depth":
-            return [depth_flow(model, xs, **request._asdict(), **options) for request in requests]
-        return [gradient_flow(model, xs, lengths=lengths, **request._asdict(), **options) for request in requests]
-
-    def stack(trees: list[Any]) -> Any:
-        return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
-
-    inputs = plan.subject.xs, plan.subject.lengths
-    if len(models) == 1 or _is_wide(plan, settings) or not _alike(models):
-        return dict(zip(requests, stack([measure(model, inputs) for model in models]), strict=True))
-    graph, weights = nnx.graphdef(models[0]), stack([nnx.state(model) for model in models])
-    together = max(1, int(min(memory.available() / 8, _TOGETHER) / (_sweep_bytes(plan, settings) * len(plan.subject.xs))))
-    with jax.enable_x64(settings.dtype == "float64"):
-        batched = devices.over_seeds(lambda own, shared: measure(nnx.merge(graph, own), shared), together)
-        return dict(zip(requests, devices.gather(batched(devices.spread(weights), inputs), len(models)), strict=True))
-
-
 def _alike(models: list[Any]) -> bool:
-    """Whether the models differ in the values of their weights alone, and hold no random keys."""
-    if not all(isinstance(model, nnx.Module) for model in models):
+    """Whether there are several models, which differ in the values of their weights alone, and hold no random keys."""
+    if len(models) == 1 or not all(isinstance(model, nnx.Module) for model in models):
         return False
     forms = [(nnx.graphdef(model), [(np.shape(a), str(a.dtype)) for a in jax.tree.leaves(nnx.state(model))]) for model in models]
     shapes = forms[0][1]
     return bool(shapes) and all(form == forms[0] for form in forms) and not any("key" in dtype for _, dtype in shapes)
-
-_TOGETHER = float(os.environ.get("TOG", 2**28))

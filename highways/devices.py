@@ -10,6 +10,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 
+def stack(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
 def spread(tree: Any) -> Any:
     """Shard each array's first axis. If the devices do not divide it, the last entry is repeated until they do."""
     if jax.device_count() == 1:
@@ -30,23 +34,19 @@ def gather(tree: Any, count: int) -> Any:
     return jax.tree.map(lambda array: np.asarray(array)[:count], tree)
 
 
-def over_seeds(function: Callable[[Any, Any], Any], batch_size: int | None = None) -> Callable[[Any, Any], Any]:
-    """Compile `function(own, shared)` for arrays `own` that were spread. Devices never wait for each other.
-
-    Each device takes its seeds together under `vmap`, or `batch_size` of them at a time.
-    """
-
-    def local(own: Any, shared: Any) -> Any:
-        count = len(jax.tree.leaves(own)[0])
-        size = max(n for n in range(1, min(batch_size or count, count) + 1) if count % n == 0)
-        if size == 1:
-            return jax.lax.map(lambda one: function(one, shared), own)
-        return jax.lax.map(lambda one: function(one, shared), own, batch_size=size)
-
+def on_each_device(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    """Compile `function(own, shared)` to run on each device's share of the arrays `own`, which were spread."""
     if jax.device_count() == 1:
-        return jax.jit(local)
+        return jax.jit(function)
     seeds = PartitionSpec("seeds")
-    return jax.jit(jax.shard_map(local, mesh=_mesh(), in_specs=(seeds, PartitionSpec()), out_specs=seeds, check_vma=False))
+    return jax.jit(jax.shard_map(function, mesh=_mesh(), in_specs=(seeds, PartitionSpec()), out_specs=seeds, check_vma=False))
+
+
+def each_seed(function: Callable[[Any], Any], own: Any, together: int) -> Any:
+    """Map over the first axis, with at most `together` entries at a time under `vmap`."""
+    count = len(jax.tree.leaves(own)[0])
+    size = max(n for n in range(1, max(1, min(together, count)) + 1) if count % n == 0)
+    return jax.lax.map(function, own, batch_size=size if size > 1 else None)
 
 
 def is_writer() -> bool:

@@ -20,7 +20,7 @@ class Settings:
     _MAY_BE_ZERO = ("seed", "warmup", "flow_points")
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Self:
+    def checked(cls, given: Mapping[str, Any]) -> Self:
         names = list(typing.get_type_hints(cls))
         for name in given.keys() - names:
             raise TypeError(f"Unknown setting {name!r}.{did_you_mean(name, names)} The settings: {', '.join(names)}.")

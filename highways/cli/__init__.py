@@ -1,5 +1,6 @@
 """The `highways` command. JAX loads only once a command runs, so that --help and --version answer at once."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -23,8 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="highways",
         description=f"{highways.__doc__} --version prints the version.",
         args=arguments or ["--help"],
-        config=(tyro.conf.FlagCreatePairsOff,),
+        config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
     )
+    gc.set_threshold(100_000)  # tracing and drawing make millions of small objects
     sys.path.append(os.getcwd())  # for package.module:factory
     try:
         command.run()

@@ -59,12 +59,15 @@ class Flow(FlowSettings):
         out = self.out or flags.numbered_folders("flow")[1]
         check_free(out, self.overwrite)
 
+        import jax
+
         from highways import devices
         from highways.compare import compare
         from highways.family.members import MEMBERS
         from highways.probes.result import PrecisionWarning
 
         devices.join_hosts()
+        jax.config.update("jax_traceback_in_locations_limit", 0)  # source locations only slow the compiler down
         members, xs, lengths, notes = self._read()
         with display.progress(devices.is_writer()) as progress, warnings.catch_warnings():
             warnings.simplefilter("ignore", PrecisionWarning)

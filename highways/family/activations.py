@@ -67,6 +67,7 @@ NAMED: dict[str, Activation] = {
     "relu": jax.nn.relu,
     "identity": identity,
 }
+_RAILS = ((sigmoid, (0, 1)), (tanh, (-1, 1)), (g_1997, (-2, 2)), (h_1997, (-1, 1)))
 _CAREFUL: tuple[tuple[object, Activation], ...] = (
     (jnp.tanh, tanh),
     (jax.lax.tanh, tanh),
@@ -85,8 +86,10 @@ def resolve(activation: str | Activation) -> Activation:
 
 
 def on_rail(value: Array, activation: Activation) -> Array:
-    """Whether any `value` lies at a limit of `activation`, where its slope may have underflowed."""
+    """Where `value` lies at a limit of `activation`, so that its slope may have underflowed."""
     if activation is jax.nn.relu:  # its zero slope is exact
-        return jnp.array(False)
-    rails = activation(jnp.broadcast_to(jnp.array([[-1e4], [1e4]], value.dtype), (2, value.shape[-1])))
-    return jnp.any(jnp.abs(value[..., None, :] - rails) <= 2 * jnp.finfo(value.dtype).eps)
+        return jnp.zeros(value.shape, bool)
+    low, high = next((rails for known, rails in _RAILS if known is activation), None) or (
+        activation(jnp.full(value.shape[-1:], a, value.dtype)) for a in (-1e4, 1e4)
+    )
+    return jnp.minimum(jnp.abs(value - low), jnp.abs(value - high)) <= 2 * jnp.finfo(value.dtype).eps

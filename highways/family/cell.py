@@ -1,6 +1,7 @@
 """The interface of a member: its weights, its carry, and one step of the rule."""
 
 import difflib
+import functools
 import inspect
 from collections.abc import Mapping
 from numbers import Integral
@@ -153,7 +154,7 @@ class Cell(nnx.RNNCellBase):
         gates = [gate for gate in (terms.keep, terms.write, terms.output, terms.reset) if hasattr(gate, "shape")]
         closed = [activations.on_rail(jnp.atleast_1d(jnp.asarray(gate)), activations.sigmoid) for gate in gates]
         squashed = [activations.on_rail(*pair) for pair in self._squashed(jax.tree.leaves(carry)[0], terms)]
-        return jnp.stack(closed + squashed).any()
+        return functools.reduce(jnp.logical_or, closed + squashed).any()
 
     # What the members with more than one state, or with more weights than `affine`, override.
 

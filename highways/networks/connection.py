@@ -82,7 +82,7 @@ class Connection(nnx.Module):
         """Whether a gate's slope may have underflowed. That of f is measured as it computes."""
         if self.gates is None:
             return jnp.array(False)
-        return activations.on_rail(activations.sigmoid(self.gates.from_input(x)), activations.sigmoid)
+        return activations.on_rail(activations.sigmoid(self.gates.from_input(x)), activations.sigmoid).any()
 
     def _terms(self, x: Array, candidate: Array) -> Terms:
         if x.shape[-1:] != (self.hidden_features,) or candidate.shape != x.shape:

@@ -7,11 +7,11 @@ from jax import Array
 from highways.probes import scale, sweep
 from highways.probes.parts import Block
 from highways.probes.result import Cause, Measured
-from highways.probes.system import Input, State, System, Vectors
+from highways.probes.system import Input, Path, State, System, Vectors
 
 
-def by_jacfwd(system: System, of: Block, wrt: Block, norm: str, arithmetic: str) -> Measured:
-    path, steps = system.run(), system.steps
+def by_jacfwd(system: System, path: Path, of: Block, wrt: Block, norm: str, arithmetic: str) -> Measured:
+    steps = system.steps
     # Aligned at the sequence's end, so that which steps a lag skips is the same for the whole batch.
     t = jnp.maximum(jnp.arange(steps) - (steps - system.length), 0)
     inputs = jax.tree.map(lambda array: array[t], system.inputs)
@@ -33,7 +33,7 @@ def by_jacfwd(system: System, of: Block, wrt: Block, norm: str, arithmetic: str)
     size = jax.lax.map(size_at, jnp.arange(steps + 1))
 
     # A plain Jacobian has no way to know that it underflowed or cancelled, so the sweep vouches for it.
-    check = jax.lax.stop_gradient(sweep.exact(system, of, wrt, norm, arithmetic))
+    check = jax.lax.stop_gradient(sweep.exact(system, path, of, wrt, norm, arithmetic))
     agrees = (size == check.log10_norm) | (jnp.abs(size - check.log10_norm) <= 1e-3)
     cause = jnp.where((check.cause == Cause.NONE) & ~agrees, Cause.RANGE, check.cause)
     return Measured(size, cause, path.overflow_step)

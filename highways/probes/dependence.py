@@ -61,11 +61,11 @@ def input_dependence(
 
 def _dependence(job: Job, *, arithmetic: str) -> tuple[Array, Array]:
     system = _with_ports(job.system())
-    leaves, s = len(system.start.vectors), jnp.arange(system.steps)
+    path, leaves, s = system.run(), len(system.start.vectors), jnp.arange(system.steps)
 
     def at(t: Array) -> tuple[Array, Array]:
         ending = replace(system, length=t + 1)
-        measured = sweep.exact(ending, (leaves - 2,), (leaves - 1,), "frobenius", arithmetic)
+        measured = sweep.exact(ending, path, (leaves - 2,), (leaves - 1,), "frobenius", arithmetic)
         overflow = jnp.where(measured.overflow_step > t + 1, -1, measured.overflow_step)
         measured = measured._replace(overflow_step=overflow).finish(t + 1)
         size = jnp.where(s <= t, measured.log10_norm[t + 1 - s], -jnp.inf)

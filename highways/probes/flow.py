@@ -1,7 +1,8 @@
 """How ∂ of(s_T) / ∂ wrt(s_{T−q}) changes with the lag q, through time and through depth."""
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 
@@ -11,9 +12,23 @@ from highways.probes.parts import Block, Part, label
 from highways.probes.result import Flow, Measured, warn_if_unresolved
 from highways.probes.setup import Job, Setup, prepare
 from highways.probes.sketch import sketch
+from highways.probes.system import Path, System
 
 NORMS = ("rms", "frobenius", "spectral")
 METHODS = ("auto", "exact", "jacfwd", "sketch")
+
+
+class Request(NamedTuple):
+    of: Part
+    wrt: Part
+    path: str
+
+
+class _Sweep(NamedTuple):
+    of: Block
+    wrt: Block
+    path: str
+    log10_divisor: float
 
 
 def gradient_flow(
@@ -53,7 +68,7 @@ def gradient_flow(
       PrecisionWarning: if concrete values are not all `resolved`.
     """
     with prepare(cell, arguments.through_time(cell, xs, carry, lengths, mask, resets), dtype) as setup:
-        flow = _flow(setup, of, wrt, norm, method, path, probes, seed)
+        (flow,) = flows(setup, [Request(of, wrt, path)], norm, method, probes, seed)
     warn_if_unresolved(flow._cause, setup.dtype, method=method)
     return flow
 
@@ -81,7 +96,7 @@ def depth_flow(
       of, wrt, norm, method, path, dtype, probes, seed: as for `gradient_flow`.
     """
     with prepare(net, arguments.through_depth(net, x, layers), dtype) as setup:
-        flow = _flow(setup, of, wrt, norm, method, path, probes, seed)
+        (flow,) = flows(setup, [Request(of, wrt, path)], norm, method, probes, seed)
     warn_if_unresolved(flow._cause, setup.dtype, method=method)
     return flow
 
@@ -95,52 +110,46 @@ def check_options(norm: str, method: str, path: str, probes: int) -> None:
         raise ValueError("A sketch estimates the rms and Frobenius norms only. For norm='spectral' use method='auto'.")
 
 
-def _flow(setup: Setup, of: Part, wrt: Part, norm: str, method: str, path: str, probes: int, seed: int) -> Flow:
-    check_options(norm, method, path, probes)
-    layout = setup.layout
-    if path != "total":
-        of = wrt = paths.highway_part(layout, path, of, wrt)
-    rows, columns = layout.block("of", of), layout.block("wrt", wrt)
-    log10_divisor = math.log10(layout.size(rows)) / 2 if norm == "rms" else 0.0
+def flows(setup: Setup, requests: Sequence[Request], norm: str, method: str, probes: int, seed: int) -> list[Flow]:
+    """Several flows along one trajectory."""
+    layout, names, sweeps = setup.layout, [], []
+    for of, wrt, path in requests:
+        check_options(norm, method, path, probes)
+        if path != "total":
+            of = wrt = paths.highway_part(layout, path, of, wrt)
+        rows = layout.block("of", of)
+        names.append((label(of), label(wrt), norm, path, setup.batch.axis))
+        sweeps.append(_Sweep(rows, layout.block("wrt", wrt), path, math.log10(layout.size(rows)) / 2 * (norm == "rms")))
 
-    count = 1 if path == "highway" else probes if method == "sketch" else layout.size(rows)
+    count = max(1 if own.path == "highway" else probes if method == "sketch" else layout.size(own.of) for own in sweeps)
     cheaper = "method='sketch', which carries a few random probes in place of every row; or " * (count > probes)
     setup.require_memory(rows=count, remedy=f"Use {cheaper}fewer steps or a narrower state.")
 
-    if method == "auto" and path == "total" and low_rank.worthwhile(setup, count):
-        measured = low_rank.measure(setup, rows, columns, norm, log10_divisor)
-    else:
-        measured = setup.run(
-            _measure,
-            rows=count,
-            shared=jax.random.key(seed) if method == "sketch" else None,
-            of=rows,
-            wrt=columns,
-            norm=norm,
-            method="exact" if method == "auto" else method,
-            path=path,
-            probes=probes,
-            arithmetic=layout.arithmetic,
-            log10_divisor=log10_divisor,
-        )
-    measured = setup.export(measured)
-    if method == "sketch" and path == "highway":  # exact, so its interval is a point
-        measured = measured._replace(low=measured.log10_norm, high=measured.log10_norm)
-    return Flow._of(measured, label(of), label(wrt), norm, path, setup.batch.axis)
+    measured = {
+        own: low_rank.measure(setup, own.of, own.wrt, norm, own.log10_divisor)
+        for own in dict.fromkeys(sweeps)
+        if method == "auto" and own.path == "total" and low_rank.worthwhile(setup, layout.size(own.of))
+    }
+    if plain := tuple(own for own in dict.fromkeys(sweeps) if own not in measured):
+        key = jax.random.key(seed) if method == "sketch" else None
+        settings = {"norm": norm, "method": "exact" if method == "auto" else method, "probes": probes}
+        found = setup.run(_measure, rows=count, shared=key, sweeps=plain, arithmetic=layout.arithmetic, **settings)
+        measured |= zip(plain, found, strict=True)
+    return [Flow._of(setup.export(measured[own]), *name) for own, name in zip(sweeps, names, strict=True)]
 
 
-def _measure(
-    job: Job, *, of: Block, wrt: Block, norm: str, method: str, path: str, probes: int, arithmetic: str, log10_divisor: float
-) -> Measured:
+def _measure(job: Job, *, sweeps: tuple[_Sweep, ...], norm: str, method: str, probes: int, arithmetic: str) -> list[Measured]:
+    def one(system: System, trajectory: Path, of: Block, wrt: Block, path: str) -> Measured:
+        if path == "detour":
+            system, of, wrt = paths.with_copy(system, path)
+            return paths.vouch_for_first_lag(system, one(system, system.run(), of, wrt, "total"))
+        if path == "highway":
+            exact = paths.highway(system, trajectory, norm)
+            return exact._replace(low=exact.log10_norm, high=exact.log10_norm) if method == "sketch" else exact
+        if method == "sketch":
+            return sketch(system, trajectory, of, wrt, job.case.common, probes, arithmetic)
+        return (by_jacfwd if method == "jacfwd" else sweep.exact)(system, trajectory, of, wrt, norm, arithmetic)
+
     system = job.system()
-    if path == "detour":
-        system, of, wrt = paths.with_copy(system, path)
-    if path == "highway":
-        measured = paths.highway(system, norm)
-    elif method == "sketch":
-        measured = sketch(system, of, wrt, job.case.common, probes, arithmetic)
-    else:
-        measured = (by_jacfwd if method == "jacfwd" else sweep.exact)(system, of, wrt, norm, arithmetic)
-    if path == "detour":
-        measured = paths.vouch_for_first_lag(system, measured)
-    return measured.finish(system.length, log10_divisor)
+    trajectory = system.run()
+    return [one(system, trajectory, own.of, own.wrt, own.path).finish(system.length, own.log10_divisor) for own in sweeps]

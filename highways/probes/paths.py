@@ -9,7 +9,7 @@ from jax import Array
 from highways.probes import scale
 from highways.probes.parts import Block, Layout, Part
 from highways.probes.result import Cause, Measured
-from highways.probes.system import Input, Record, State, System
+from highways.probes.system import Input, Path, Record, State, System
 
 PATHS = ("total", "highway", "detour")
 
@@ -32,9 +32,8 @@ def highway_part(layout: Layout, path: str, of: Part, wrt: Part) -> str:
     return name
 
 
-def highway(system: System, norm: str) -> Measured:
+def highway(system: System, path: Path, norm: str) -> Measured:
     """The norm of the product of the keep gates, which is diagonal. Each unit has its own exponent."""
-    path = system.run()
     t, exists = system.times(system.steps + 1)
     assert path.records.keep is not None
     keep = jnp.where(exists[:, None], path.records.keep[t], 1)

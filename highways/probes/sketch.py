@@ -13,14 +13,14 @@ from jax import Array
 from highways.probes import scale, sweep
 from highways.probes.parts import Block
 from highways.probes.result import Measured
-from highways.probes.system import System
+from highways.probes.system import Path, System
 
 
-def sketch(system: System, of: Block, wrt: Block, key: Array, probes: int, arithmetic: str) -> Measured:
+def sketch(system: System, path: Path, of: Block, wrt: Block, key: Array, probes: int, arithmetic: str) -> Measured:
     def gram(view: sweep.View, lag: Array) -> Array:
         return jnp.stack([leaf @ leaf.T for leaf in view.rows]).sum(axis=0)
 
-    path, width = system.run(), sum(system.start.vectors[i].size for i in of)
+    width = sum(system.start.vectors[i].size for i in of)
     seed = jax.random.normal(key, (probes, width), jnp.float32).astype(system.dtype) / math.sqrt(probes)
     moments = system.moments(path, system.steps + 1)
     _, grams, views = sweep.sweep(system, sweep.start(system, seed, of), moments, wrt, gram)

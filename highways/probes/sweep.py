@@ -20,7 +20,7 @@ from jax import Array
 from highways.probes import scale
 from highways.probes.parts import Block
 from highways.probes.result import Cause, Measured
-from highways.probes.system import Moment, System, Vectors
+from highways.probes.system import Moment, Path, System, Vectors
 
 ROUNDING_ROWS = 3
 TOLERANCE = 1e-3 * math.log(10)  # the relative error that makes 1e-3 decades
@@ -80,17 +80,17 @@ def visit(swept: Swept, count: int, lag: Array, wrt: Block) -> tuple[Swept, View
     """Feed the shadows of the first `count` rows, look at the block `wrt`, and rescale."""
     dtype = swept.rows[0].dtype
     columns = [jnp.abs(jax.lax.stop_gradient(leaf[:count])).max(axis=0) for leaf in swept.rows]
-    peaks = jnp.stack([column.max(initial=0) for column in columns])
+    peak = jnp.concatenate(columns).max()
     spread = max(1.0, math.sqrt(count) / 2)  # from a column's largest entry to about its norm
 
     rows = []
     for i, (leaf, column) in enumerate(zip(swept.rows, columns, strict=True)):
         shadows = jax.lax.stop_gradient(leaf[count:])
-        floor = jnp.where((shadows[-1] != 0) | swept.lossy, jnp.maximum(peaks.max(), 1), 0)
+        floor = jnp.where((shadows[-1] != 0) | swept.lossy, jnp.maximum(peak, 1), 0)
         size = jnp.where(jnp.arange(len(shadows))[:, None] < len(shadows) - 1, spread * column, floor)
         rows.append(jax.lax.dynamic_update_slice(leaf, shadows + size * noise(shadows.shape, lag, i, dtype), (count, 0)))
 
-    own, shift = scale.exponent_of(jnp.stack([peaks[i] for i in wrt]).max()), scale.exponent_of(peaks.max())
+    own, shift = scale.exponent_of(jnp.concatenate([columns[i] for i in wrt]).max()), scale.exponent_of(peak)
     view = View(
         [rows[i][:count] * scale.power_of_two(-own, dtype) for i in wrt],
         swept.exponent + own,
@@ -102,7 +102,7 @@ def visit(swept: Swept, count: int, lag: Array, wrt: Block) -> tuple[Swept, View
 
 def is_alive(swept: Swept) -> Array:
     """Whether any entry of the rows can be non-zero."""
-    return jnp.stack([(leaf[-1] != 0).any() for leaf in swept.rows]).any()
+    return (jnp.concatenate([leaf[-1] for leaf in swept.rows]) != 0).any()
 
 
 def pull_back(system: System, swept: Swept, moment: Moment) -> Swept:
@@ -132,25 +132,25 @@ def sweep(
 
 def errors(view: View, arithmetic: str) -> Errors:
     """What the shadows say, for one view or a stack of them."""
-    info, shadows = jnp.finfo(arithmetic), jax.lax.stop_gradient(view.shadows)
-    unit = scale.LOG10_2 * view.shadow_exponent.astype(shadows[0].dtype)
-    per_row = float(info.eps) / math.sqrt(shadows[0].shape[-2] - 1)
-    return Errors(
-        scale.log10_frobenius([leaf[..., :-1, :] for leaf in shadows], (-2, -1)) + unit + math.log10(per_row),
-        scale.log10_frobenius([leaf[..., -1, :] for leaf in shadows], -1) + unit + math.log10(float(info.tiny) * FLOOR),
-    )
+    info = jnp.finfo(arithmetic)
+    sizes = scale.log10_frobenius([jnp.concatenate(jax.lax.stop_gradient(view.shadows), axis=-1)], axes=-1)
+    sizes += scale.LOG10_2 * view.shadow_exponent.astype(sizes.dtype)[..., None]
+    top = sizes[..., :-1].max(axis=-1, keepdims=True)
+    mean = jnp.mean(100 ** (sizes[..., :-1] - jnp.where(jnp.isfinite(top), top, 0)), axis=-1)
+    rounding = top[..., 0] + jnp.log10(mean) / 2 + math.log10(float(info.eps))
+    return Errors(rounding, sizes[..., -1] + math.log10(float(info.tiny) * FLOOR))
 
 
 def squared_norm(rows: Vectors, norm: str) -> Array:
     """The square of the spectral or else the Frobenius norm of columns that are safe to square."""
     if norm == "spectral":
         return jnp.linalg.svd(jnp.concatenate(rows, axis=1), compute_uv=False)[0] ** 2
-    return jnp.stack([jnp.square(leaf).sum(axis=0).sum() for leaf in rows]).sum()
+    return jnp.concatenate([jnp.square(leaf).sum(axis=0) for leaf in rows]).sum()
 
 
-def exact(system: System, of: Block, wrt: Block, norm: str, arithmetic: str) -> Measured:
+def exact(system: System, path: Path, of: Block, wrt: Block, norm: str, arithmetic: str) -> Measured:
     """The norm of the block at every lag, from all the rows of `of`."""
-    path, first = system.run(), start(system, identity(system, of), of)
+    first = start(system, identity(system, of), of)
     moments = system.moments(path, system.steps + 1)
     _, squares, views = sweep(system, first, moments, wrt, lambda view, lag: squared_norm(view.rows, norm))
     size = scale.log10(squares, views.exponent, power=0.5)

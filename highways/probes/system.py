@@ -95,7 +95,7 @@ class System:
 
         last, (states, records) = jax.lax.scan(body, self.start, self.inputs)
         states = jax.tree.map(lambda earlier, final: jnp.concatenate([earlier, final[None]]), states, last)
-        finite = jnp.stack([jnp.isfinite(vector).all(axis=1) for vector in states.vectors]).all(axis=0)
+        finite = jnp.isfinite(jnp.concatenate(states.vectors, axis=1)).all(axis=1)
         return Path(states, records, jnp.where(finite.all(), -1, jnp.argmin(finite)).astype(jnp.int32))
 
     def times(self, count: int) -> tuple[Array, Array]:
