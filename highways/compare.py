@@ -13,6 +13,7 @@ from flax import nnx
 from highways import devices, records, results
 from highways.family.cell import Cell
 from highways.family.members import MEMBERS
+from highways.networks.time import Trace, trace
 from highways.plans import Plan, make_plans
 from highways.probes import arguments, memory
 from highways.probes.flow import check_options, flows
@@ -120,11 +121,11 @@ def _measure_all(plans: list[Plan], progress: Progress | None) -> list[Record]:
     groups: dict[Any, list[Plan]] = {}
     for plan in plans:
         groups.setdefault((plan.subject.axis, len(plan.layout.leaves) > 1) if plan.is_light else plan, []).append(plan)
-    # While one group is traced, which takes one core, the others compile or run.
+    # While one group is traced, which takes one core, another compiles or runs.
     overlap = jax.device_count() == 1 and all(plan.is_light for plan in plans)
-    pool, found = ThreadPoolExecutor(4 if overlap else 1), dict[Plan, list[Record]]()
+    pool, found = ThreadPoolExecutor(2 if overlap else 1), dict[Plan, list[Record]]()
     try:
-        pending = {pool.submit(_measure, group): group for group in groups.values()}
+        pending = {pool.submit(_measure, group): group for group in sorted(groups.values(), key=lambda group: -group[0].work * overlap)}
         for future in as_completed(pending):
             found |= zip(pending[future], future.result(), strict=True)
             if progress:
@@ -142,7 +143,10 @@ def _measure(group: list[Plan]) -> list[list[Record]]:
     for plan in group:
         if plan not in measured:
             measured[plan] = devices.stack([_flows(plan, model, plan.subject.xs, plan.subject.lengths) for model in models[plan]])
-    return [_records(plan, models[plan], measured[plan]) for plan in group]
+    traced = [plan for plan in group if plan.subject.axis == "time" and isinstance(models[plan][0], Cell)]
+    examples = [(models[plan][0], records.longest(plan.subject.xs, plan.subject.lengths)) for plan in traced]
+    traces = dict(zip(traced, jax.jit(lambda pairs: [trace(*pair) for pair in pairs])(examples), strict=True))
+    return [_records(plan, models[plan], measured[plan], traces.get(plan)) for plan in group]
 
 
 def _flows(plan: Plan, model: Any, xs: Any, lengths: Any) -> list[Flow]:
@@ -169,7 +173,7 @@ def _batched_flows(plans: list[Plan], models: list[list[Any]]) -> list[list[Flow
         return list(map(devices.gather, measured, map(len, models)))
 
 
-def _records(plan: Plan, models: list[Any], measured: list[Flow]) -> list[Record]:
+def _records(plan: Plan, models: list[Any], measured: list[Flow], example: Trace | None) -> list[Record]:
     subject, seeds, found = plan.subject, len(plan.subject.seeds), []
     wanted = [why for why in plan.settings.why if why != "paths" and (why != "time-scales" or plan.layout.follows_rule)]
     for index, variant in enumerate(subject.variants):
@@ -177,8 +181,8 @@ def _records(plan: Plan, models: list[Any], measured: list[Flow]) -> list[Record
         for flow in jax.tree.map(lambda array, at=index * seeds: array[at : at + seeds], measured):
             found.append(records.flow_record(flow, labels, records.count_parameters(model)))
         if subject.axis == "time":
-            if isinstance(model, Cell) and not index:
-                found.append(records.trace_record(model, records.longest(subject.xs, subject.lengths), labels))
+            if example is not None and not index:
+                found.append(records.trace_record(example, jax.tree.leaves(model.parts)[0], labels))
             found += [records.why_record(why, model, subject.xs, subject.lengths, plan.layout, labels, plan.settings) for why in wanted]
     return found
 

@@ -45,9 +45,14 @@ class Plan:
         return working_bytes(self.layout.size(), self.rows, self.steps, np.dtype(self.settings.dtype).itemsize)
 
     @property
+    def work(self) -> int:
+        """Entries that the sweeps pull back."""
+        return self.sequences * self.steps * self.rows * self.layout.size()
+
+    @property
     def is_light(self) -> bool:
         """Whether compiling takes about as long as running, or longer."""
-        return self.sequences * self.steps * self.rows * self.layout.size() < 2e9 and self.subject.weight_bytes < 2**26 and not self.is_wide
+        return self.work < 2e9 and self.subject.weight_bytes < 2**26 and not self.is_wide
 
     @property
     def is_wide(self) -> bool:

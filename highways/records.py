@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from highways.networks.time import trace
+from highways.networks.time import Trace
 from highways.probes import result
 from highways.probes.dependence import input_dependence
 from highways.probes.jacobian import singular_values
@@ -76,11 +76,11 @@ def doubts(records: list[Record], dtype: str) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def trace_record(cell: Any, xs: Any, labels: dict[str, Any]) -> Record:
-    """The gates and the highway state over one sequence, for the first units."""
+def trace_record(trace: Trace, name: str, labels: dict[str, Any]) -> Record:
+    """The gates and the highway state `name` over one sequence, for the first units."""
     units, most = _MOST_TRACED
-    states, gates = jax.device_get(trace(cell, xs))
-    name, steps = jax.tree.leaves(cell.parts)[0], np.unique(np.linspace(1, len(xs), most).round().astype(int))
+    states, gates = jax.device_get(trace)
+    steps = np.unique(np.linspace(1, len(gates["keep"]), most).round().astype(int))
     arrays = {gate: np.asarray(value[steps - 1, :units], np.float32) for gate, value in gates.items()}
     state = np.asarray(states[name][steps, :units], np.float32)
     return Record("trace", labels | {"state": name}, {}, {"steps": steps, "states": state, **arrays})

@@ -105,7 +105,7 @@ def _shrink(swept: Swept, rows: int, needed: np.ndarray, random: np.random.Gener
     if kept == rows:
         return swept, rows, wait
 
-    weight = sweep.TOLERANCE / _ALARM / float(np.finfo(stacked.dtype).eps)
+    weight = sweep.TOLERANCE / _ALARM / sweep.roundoff(stacked.dtype)
     mixes = weight * random.standard_normal((_GUARD_ROWS, rows - kept), stacked.dtype) @ basis[..., :-kept].mT
     shadows = stacked[:, rows:-1]
     with np.errstate(all="ignore"):  # a sequence that has overflowed is flagged as such

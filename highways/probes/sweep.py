@@ -4,7 +4,7 @@ The rows of ∂ of(s_T) / ∂ s_t are pulled back one step at a time and rescale
 underflow nor overflow. Below them ride a few shadow rows, which are fed noise of the size of each step's errors
 and then pulled back like the rest. They grow as the true error does, which is how cancellation shows:
 
-- Rounding rows, in units of the machine epsilon, get noise in proportion to each column of the rows.
+- Rounding rows, in units of the roundoff, get noise in proportion to each column of the rows.
 - The underflow row, in units of a floor just above the smallest float, gets noise of size 1 wherever the rows
   can be non-zero. Where it is 0 a zero is exact. A saturated step may have lost any entry, and feeds it everywhere.
 """
@@ -130,6 +130,11 @@ def sweep(
     return swept, seen, views
 
 
+def roundoff(dtype: Any) -> float:
+    """The largest relative error of one rounding."""
+    return float(jnp.finfo(dtype).eps) / 2
+
+
 def errors(view: View, arithmetic: str) -> Errors:
     """What the shadows say, for one view or a stack of them."""
     info = jnp.finfo(arithmetic)
@@ -137,7 +142,7 @@ def errors(view: View, arithmetic: str) -> Errors:
     sizes += scale.LOG10_2 * view.shadow_exponent.astype(sizes.dtype)[..., None]
     top = sizes[..., :-1].max(axis=-1, keepdims=True)
     mean = jnp.mean(100 ** (sizes[..., :-1] - jnp.where(jnp.isfinite(top), top, 0)), axis=-1)
-    rounding = top[..., 0] + jnp.log10(mean) / 2 + math.log10(float(info.eps))
+    rounding = top[..., 0] + jnp.log10(mean) / 2 + math.log10(roundoff(arithmetic))
     return Errors(rounding, sizes[..., -1] + math.log10(float(info.tiny) * FLOOR))
 
 

@@ -1,0 +1,71 @@
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+import highways as hw
+from highways.cli import main
+
+# The tests are small, so compiling is most of their time.
+jax.config.update("jax_disable_most_optimizations", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(params=hw.MEMBERS)
+def member(request):
+    return request.param
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Run `highways` in an empty folder, and return what it printed. `fails=True` expects an error."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HIGHWAYS_TRACEBACK", raising=False)
+
+    def run(line, fails=False):
+        status = main(line.split())
+        out, err = capsys.readouterr()
+        assert bool(status) == fails, err
+        return err if fails else out
+
+    return run
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    monkeypatch.setattr(hw.plots, "save_figures", lambda run, folder: [])
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def scrambled(module, seed=0, scale=0.5):
+    """The module with every parameter random, so that no zero bias hides a fault."""
+    random = np.random.default_rng(seed)
+    state = nnx.state(module, nnx.Param)
+    nnx.update(module, jax.tree.map(lambda a: jax.device_put((scale * random.standard_normal(a.shape)).astype(a.dtype)), state))
+    return module
+
+
+def random_cell(member, in_features=3, hidden=4, seed=0, **options):
+    zeros = {"kernel_init": "zeros", "recurrent_kernel_init": "zeros"}
+    return scrambled(hw.make_cell(member, in_features, hidden, rngs=nnx.Rngs(0), **zeros, **options), seed)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    leaves = jax.tree.leaves(actual), jax.tree.leaves(expected)
+    assert leaves[0]
+    for a, b in zip(*leaves, strict=True):
+        assert np.shape(a) == np.shape(b)
+        np.testing.assert_allclose(np.asarray(a, np.float64), np.asarray(b, np.float64), rtol=tolerance, atol=tolerance)
+
+
+def assert_decades(actual, expected, tolerance=1e-3):
+    np.testing.assert_allclose(actual, np.broadcast_to(expected, np.shape(actual)), rtol=0, atol=tolerance)
