@@ -30,5 +30,9 @@ from highways.probes.lyapunov import LyapunovSpectrum, lyapunov_spectrum
 from highways.probes.result import Flow, PrecisionWarning
 from highways.probes.time_scales import TimeScales, time_scales
 from highways.results import Record, Run, load_run
+from highways.tasks.catalogue import TASKS, make_task
+from highways.tasks.task import Example, Task
+from highways.training.model import Model, load_model
+from highways.training.train import train
 
-__all__ = ['Cell', 'Connection', 'CoupledHighwayCell', 'Directions', 'Flow', 'GRUCell', 'HighwayCell', 'InputDependence', 'LSTM1997Cell', 'LSTMCell', 'LaggedJacobian', 'LinenCell', 'LyapunovSpectrum', 'MEMBERS', 'NoForgetLSTMCell', 'PeepholeLSTMCell', 'PrecisionWarning', 'RNNCell', 'Record', 'Recurrent', 'ResNetCell', 'Run', 'ScalarHighwayCell', 'Stack', 'StackedCell', 'Terms', 'TimeScales', 'Trace', 'WeightShares', 'carry_from_torch', 'carry_to_torch', 'compare', 'depth_flow', 'from_flax', 'from_torch', 'gradient_flow', 'input_dependence', 'lagged_jacobian', 'load_run', 'loss_flow', 'lyapunov_spectrum', 'make_cell', 'make_recurrent', 'make_stack', 'sigmoid', 'singular_values', 'tanh', 'time_scales', 'trace', 'unroll', 'weight_shares']
+__all__ = ['Cell', 'Connection', 'CoupledHighwayCell', 'Directions', 'Example', 'Flow', 'GRUCell', 'HighwayCell', 'InputDependence', 'LSTM1997Cell', 'LSTMCell', 'LaggedJacobian', 'LinenCell', 'LyapunovSpectrum', 'MEMBERS', 'Model', 'NoForgetLSTMCell', 'PeepholeLSTMCell', 'PrecisionWarning', 'RNNCell', 'Record', 'Recurrent', 'ResNetCell', 'Run', 'ScalarHighwayCell', 'Stack', 'StackedCell', 'TASKS', 'Task', 'Terms', 'TimeScales', 'Trace', 'WeightShares', 'carry_from_torch', 'carry_to_torch', 'compare', 'depth_flow', 'from_flax', 'from_torch', 'gradient_flow', 'input_dependence', 'lagged_jacobian', 'load_model', 'load_run', 'loss_flow', 'lyapunov_spectrum', 'make_cell', 'make_recurrent', 'make_stack', 'make_task', 'sigmoid', 'singular_values', 'tanh', 'time_scales', 'trace', 'train', 'unroll', 'weight_shares']

@@ -13,6 +13,7 @@ from flax import nnx
 from highways import devices, records, results
 from highways.family.cell import Cell
 from highways.family.members import MEMBERS
+from highways.networks.depth import Stack
 from highways.networks.time import Trace, trace
 from highways.plans import Plan, make_plans
 from highways.probes import arguments, memory
@@ -52,7 +53,7 @@ def compare(
         warnings.simplefilter("ignore", PrecisionWarning)
         measured = _measure_all(plans, progress)
 
-    if doubts := records.doubts(measured, full.dtype):
+    if doubts := records.doubts(measured, " Measure in float64." * (full.dtype != "float64")):
         more = f" run.notes has {len(doubts) - 1} more." if len(doubts) > 1 else ""
         warnings.warn(doubts[0] + more, PrecisionWarning, stacklevel=2)
     summary = [record.labels | record.summary for record in measured if record.kind == "flow"]
@@ -71,7 +72,8 @@ def _filled_in(settings: FlowSettings, members: Mapping[str, Any], noise: bool) 
     if (settings.sweep and settings.variants) or (biased and "long-memory" in (settings.variants or ())):
         raise ValueError("A sweep, or options that set a gate's bias, take the place of the variants. Give one or the other.")
     built = all(map(is_built, members.values()))
-    axes = settings.axes or (("time", "depth") if noise and not built else ("time",))
+    stacks = any(isinstance(member, Stack) for member in members.values())
+    axes = settings.axes or (("time", "depth") if stacks or (noise and not built) else ("time",))
     return replace(
         settings,
         axes=tuple(sorted(axes, reverse=True)),

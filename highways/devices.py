@@ -54,6 +54,11 @@ def is_writer() -> bool:
     return jax.process_index() == 0
 
 
+def wait_for_hosts() -> None:
+    if jax.process_count() > 1:
+        multihost_utils.sync_global_devices("highways")
+
+
 def _mesh() -> Mesh:
     return Mesh(np.array(jax.devices()), ("seeds",))
 

@@ -33,7 +33,7 @@ class Plan:
 
     @property
     def steps(self) -> int:
-        return self.subject.xs.shape[1] if self.subject.axis == "time" else self.settings.depth
+        return self.subject.xs.shape[1] if self.subject.axis == "time" else self.subject.sample.depth
 
     @property
     def sequences(self) -> int:

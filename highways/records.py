@@ -61,10 +61,9 @@ def flow_record(flow: Flow, labels: dict[str, Any], parameters: int, kind: str =
     return Record(kind, labels | block, summary, arrays)
 
 
-def doubts(records: list[Record], dtype: str) -> list[str]:
+def doubts(records: list[Record], remedy: str) -> list[str]:
     """A note for each forward pass that overflowed, and for each other measurement that is not all resolved."""
     notes = []
-    remedy = " Measure in float64." if dtype != "float64" else ""
     for record in records:
         step = f", after {record['train_step']} updates" if "train_step" in record.labels else ""
         who = f"{record.title} ({record['variant']}, {record.labels.get('axis', 'time')}{step})"

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import platform
+import shutil
 import zipfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ FIGURES = (
     *("time_scales", "directions", "lyapunov", "inputs", "weights", "learning", "flow_training"),
 )
 _FILES = (
-    *("run.json", "arrays.npz", "flow.csv", "summary.csv", "curves.csv"),
+    *("run.json", "arrays.npz", "weights.npz", "flow.csv", "summary.csv", "curves.csv"),
     *(f"{name}.{suffix}" for name in FIGURES for suffix in ("png", "pdf")),
 )
 
@@ -31,7 +32,7 @@ class Record:
     """One measurement of one model. `record["name"]` reads a label, a summary value or an array.
 
     Attributes:
-      kind: "flow", "trace", "learning", or a name from `why`.
+      kind: "flow", "trace", "learning", "model", or a name from `why`.
       labels: what was measured, such as member, variant, axis, of, wrt, path and norm.
       summary: numbers and words that sum it up, such as verdict, decay_rate and horizon.
       arrays: the data. A flow has `log10_norm` and `resolved`, (seeds, sequences, T + 1), and their `median`.
@@ -80,22 +81,30 @@ class Run:
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write the run folder. One that holds another run is refused, unless `overwrite` is set."""
-        folder = claim(folder, overwrite)
+        check_free(folder, overwrite)
+        self._write(Path(folder))
+        remove_checkpoints(Path(folder))
+        return Path(folder)
+
+    def _write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         tables = {"flow.csv": list(self._flow_rows()), "summary.csv": self.summary, "curves.csv": list(self._curve_rows())}
         described = [{"kind": r.kind, "labels": r.labels, "summary": r.summary, "arrays": list(r.arrays)} for r in self.records]
         text = json.dumps(plain({"format_version": FORMAT_VERSION, **vars(self), "records": described}), indent=1)
-        arrays: dict[str, Any] = {f"{i}/{name}": a for i, r in enumerate(self.records) for name, a in r.arrays.items()}
+        archives: dict[str, dict[str, Any]] = {}
+        for i, record in enumerate(self.records):
+            archives.setdefault(_archive(record.kind), {}).update({f"{i}/{name}": a for name, a in record.arrays.items()})
 
         # Everything is written before anything is replaced, and run.json, which makes it a run, comes last.
         with contextlib.ExitStack() as files:
             files.enter_context(whole(folder / "run.json")).write_text(text, encoding="utf-8")
-            np.savez(files.enter_context(whole(folder / "arrays.npz")), allow_pickle=False, **arrays)
+            for name, arrays in archives.items():
+                np.savez(files.enter_context(whole(folder / name)), allow_pickle=False, **arrays)
             for name, rows in tables.items():
                 if rows:
                     write_table(files.enter_context(whole(folder / name)), rows)
             for name in _FILES:
                 (folder / name).unlink(missing_ok=True)
-        return folder
 
     def _flow_rows(self) -> Iterator[dict[str, Any]]:
         for record in self.select("flow"):
@@ -127,9 +136,9 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
         if (version := stored.pop("format_version")) <= FORMAT_VERSION:
             run = Run(**stored | {"records": [], "summary": [_numbers(row) for row in stored["summary"]]})
             described = [(r["kind"], dict(r["labels"]), _numbers(r["summary"]), r["arrays"]) for r in stored["records"]]
-            reading = "arrays.npz"
-            with (folder / reading).open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-                for i, (kind, labels, summary, names) in enumerate(described):
+            for i, (kind, labels, summary, names) in enumerate(described):
+                reading = _archive(kind)
+                with (folder / reading).open("rb") as file, np.load(file, allow_pickle=False) as arrays:
                     run.records.append(Record(kind, labels, summary, {name: arrays[f"{i}/{name}"] for name in names}))
             return run
     except (ValueError, TypeError, KeyError, AttributeError, OSError, EOFError, zipfile.BadZipFile) as error:
@@ -147,14 +156,15 @@ def check_free(folder: str | os.PathLike[str], overwrite: bool) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ValueError(f"Cannot write to {folder}: {existing} is not a writable folder. Choose another.")
-    if not overwrite and (taken := [name for name in _FILES if (folder / name).exists()]):
+    if not overwrite and (taken := [name for name in (*_FILES, "checkpoints/settings.json") if (folder / name).exists()]):
         raise ValueError(f"{folder} already holds a run ({taken[0]}). Choose another folder, or ask to overwrite it.")
 
 
-def claim(folder: str | os.PathLike[str], overwrite: bool) -> Path:
-    check_free(folder, overwrite)
-    Path(folder).mkdir(parents=True, exist_ok=True)
-    return Path(folder)
+def remove_checkpoints(folder: Path) -> None:
+    """Those that training wrote, and nothing else of that folder."""
+    (folder / "checkpoints/settings.json").unlink(missing_ok=True)
+    for path in folder.glob("checkpoints/member*-update*"):
+        shutil.rmtree(path)
 
 
 @contextlib.contextmanager
@@ -200,6 +210,10 @@ def plain(value: Any) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
     return value if isinstance(value, str | int | None) else getattr(value, "__qualname__", str(value))
+
+
+def _archive(kind: str) -> str:
+    return "weights.npz" if kind == "model" else "arrays.npz"
 
 
 def _numbers(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
+from pathlib import Path
 from typing import Any, Literal, Self
 
 Why = Literal["paths", "time-scales", "directions", "lyapunov", "inputs", "weights"]
@@ -93,6 +94,54 @@ class FlowSettings(Settings):
     """How many Lyapunov exponents: by default all, up to 64."""
     warmup: int | None = None
     """Steps before the Lyapunov exponents count: by default a tenth."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(Settings):
+    """How `highways train` and `highways.train` train. What is left out comes from the task or the recipe."""
+
+    lag: int | None = None
+    """The task's length: the paper's p, q or T."""
+    symbols: int | None = None
+    """Distractor symbols in distractor: by default 50."""
+    informative: int | None = None
+    """Elements that tell the class in two-sequence: by default 3."""
+    data: Path | None = None
+    """The images, text or .npz of a task on real data."""
+    recipe: Literal["default", "paper"] = "default"
+    """default is Adam on batches, from long-memory biases. paper is the paper's net, rate and stopping rule."""
+    rule: Literal["bptt", "1997"] | None = None
+    """Backpropagation through time, or the truncated rule of 1997 by forward traces."""
+    seeds: int = 5
+    """Trials of each member."""
+    seed: int = 0
+    """The first of the seeds."""
+    hidden: int | None = None
+    """Width of the state."""
+    depth: int | None = None
+    """Layers, for a task through depth: by default 10."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Options for every member that has them. They override the recipe's."""
+    rate: float | None = None
+    """The learning rate."""
+    batch: int | None = None
+    """Sequences in an update."""
+    clip: float | None = None
+    """The largest norm of a gradient: by default 1. 0 is no clipping."""
+    window: int | None = None
+    """Cut the gradient every so many steps, and carry the state over."""
+    remat: bool = False
+    """Recompute states in the backward pass. Very long sequences do so unasked."""
+    budget: int | None = None
+    """The most sequences for a seed."""
+    check_every: int | None = None
+    """Training sequences between tests."""
+    test_size: int | None = None
+    """Sequences in a test: by default 512 fresh ones, or up to 2,000 held-out ones."""
+    flow_points: int = 4
+    """Points in training at which the gradient flow is measured."""
+    checkpoint_every: float = 30.0
+    """Seconds between checkpoints, at the next test."""
 
 
 def did_you_mean(name: Any, known: Sequence[str]) -> str:

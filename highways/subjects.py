@@ -16,6 +16,7 @@ from highways.family.members import member_class
 from highways.loading import load_factory
 from highways.networks.depth import Stack
 from highways.networks.layers import Recurrent
+from highways.probes import memory
 from highways.records import count_parameters
 from highways.results import plain
 from highways.settings import FlowSettings, did_you_mean
@@ -65,12 +66,12 @@ def named(members: Any) -> dict[str, Any]:
 
 
 def is_built(member: Any) -> bool:
-    return not isinstance(member, type) and hasattr(member, "initialize_carry")
+    return isinstance(member, Stack) or (not isinstance(member, type) and hasattr(member, "initialize_carry"))
 
 
 def options_taken(factory: Any, options: Mapping[str, Any]) -> set[str]:
     """The names of the options that a member has, when it is built with those of `options` that it has."""
-    if not _is_cell_class(factory):
+    if not is_cell_class(factory):
         parameters = inspect.signature(factory).parameters.values()
         anything = any(p.kind is p.VAR_KEYWORD for p in parameters)
         return {p.name for p in list(parameters)[2:]} - {"rngs"} | (set(options) if anything else set())
@@ -102,15 +103,21 @@ def subjects(members: Mapping[str, Any], xs: Any, lengths: Any, settings: FlowSe
     first_swept = {name: values[0] for name, values in settings.sweep.items()}
     taken = share_out(members, {**settings.options, **first_swept}, notes)
     seeds, found = range(settings.seed, settings.seed + settings.seeds), []
-    points = np.random.default_rng([settings.seed, 1])
-    x = points.standard_normal((len(xs), settings.hidden), np.float32) if "depth" in settings.axes else None
+
+    def points(width: int) -> np.ndarray:
+        memory.require(4.0 * len(xs) * width, "The input through depth", "Use a smaller hidden.")
+        return np.random.default_rng([settings.seed, 1]).standard_normal((len(xs), width), np.float32)
 
     for axis in settings.axes:
         for label, member in members.items():
+            if isinstance(member, Stack):
+                x = points(member.layers.hidden_features)
+                found += [Subject({"member": label}, axis, {"default": partial(_as_built, member)}, seeds[:1], member, x)] * (axis == "depth")
+                continue
             if is_built(member):
                 found += _layers(label, member, xs, lengths, settings) if axis == "time" else []
                 continue
-            if axis == "depth" and not _is_cell_class(member):
+            if axis == "depth" and not is_cell_class(member):
                 in_time = [subject.sample for subject in found if subject.labels["member"] == label]
                 if in_time and not isinstance(in_time[0], Cell):
                     notes.append(f"{label} is not a highways.Cell, so it runs through time alone.")
@@ -122,9 +129,9 @@ def subjects(members: Mapping[str, Any], xs: Any, lengths: Any, settings: FlowSe
                 notes.append(f"{label} has no long-memory variant.")
                 continue
             first = partial(next(iter(variants.values())), settings.seed)
-            sample = nnx.eval_shape(first) if _is_cell_class(member) else first()
+            sample = nnx.eval_shape(first) if is_cell_class(member) else first()
             labels = {"member": label} | {"option": name for name in first_swept if name in taken[label]}
-            found.append(Subject(labels, axis, dict(variants), seeds, sample, *((xs, lengths) if axis == "time" else (x,))))
+            found.append(Subject(labels, axis, dict(variants), seeds, sample, *((xs, lengths) if axis == "time" else (points(settings.hidden),))))
     return found
 
 
@@ -133,7 +140,7 @@ def _variants(member: Any, taken: set[str], span: int, settings: FlowSettings) -
     for name, values in settings.sweep.items():
         return {str(plain(value)): base | {name: value} for value in values} if name in taken else {"default": base}
     biases = {"keep_bias": math.log(span), "write_bias": -math.log(span)}
-    long = {name: value for name, value in biases.items() if name in taken and _is_cell_class(member)}
+    long = {name: value for name, value in biases.items() if name in taken and is_cell_class(member)}
     possible = {"default": base} | ({"long-memory": base | long} if long else {})
     return {name: possible[name] for name in settings.variants or () if name in possible}
 
@@ -158,7 +165,7 @@ def _layers(label: str, model: Any, xs: Any, lengths: Any, settings: FlowSetting
     """A built cell; or each layer and direction of a network, on the input that it receives."""
 
     def subject(cell: Any, xs: Any, **labels: Any) -> Subject:
-        return Subject({"member": label, **labels}, "time", {"default": lambda seed: cell}, [settings.seed], cell, xs, lengths)
+        return Subject({"member": label, **labels}, "time", {"default": partial(_as_built, cell)}, [settings.seed], cell, xs, lengths)
 
     if not isinstance(model, Recurrent):
         return [subject(model, xs)]
@@ -174,5 +181,9 @@ def _layers(label: str, model: Any, xs: Any, lengths: Any, settings: FlowSetting
     return found
 
 
-def _is_cell_class(member: Any) -> bool:
+def _as_built(model: Any, seed: int) -> Any:
+    return model
+
+
+def is_cell_class(member: Any) -> bool:
     return isinstance(member, type) and issubclass(member, Cell)

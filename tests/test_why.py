@@ -168,7 +168,7 @@ def test_descent_on_the_spectrum_lengthens_the_horizon():
     before = hw.gradient_flow(cell, normal(100, 3, seed=1)).horizon()
     gradient = jax.jit(jax.grad(lambda cell: jnp.sum(hw.lyapunov_spectrum(cell, xs, k=2).exponents ** 2)))
     for _ in range(100):
-        cell = jax.tree.map(lambda weight, slope: weight - 0.2 * slope, cell, gradient(cell))
+        cell = jax.tree.map(lambda weight, slope: weight - 0.01 * np.sign(slope), cell, gradient(cell))
     assert (hw.gradient_flow(cell, normal(100, 3, seed=1)).horizon() or 100) > 3 * before
 
 

@@ -18,9 +18,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     from highways.cli.flow import Flow
     from highways.cli.plot import Plot
+    from highways.cli.train import Train
 
     command = tyro.cli(
-        Flow | Plot,
+        Flow | Train | Plot,
         prog="highways",
         description=f"{highways.__doc__} --version prints the version.",
         args=arguments or ["--help"],

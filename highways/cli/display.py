@@ -65,9 +65,9 @@ def show_flows(run: "Run") -> None:
     )
 
 
-def show_table(title: str, headers: list[str], rows: list[list[Any]]) -> None:
+def show_table(title: str, headers: list[str], rows: list[list[Any]], gap: int = 0) -> None:
     """A header that starts with > is that of a column of numbers."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=0, pad_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, gap), pad_edge=False)
     for header in headers:
         table.add_column(Text(header.lstrip(">")), justify="right" if header.startswith(">") else "left", no_wrap=True)
     for row in rows:

@@ -32,7 +32,7 @@ class Flow(FlowSettings):
     time_major: bool = False
     """The inputs have time as their first axis."""
     weights: Path | None = None
-    """A trained model to measure: .safetensors, .npz, or PyTorch's .pt if torch is installed."""
+    """A trained model to measure: .safetensors, .npz, PyTorch's .pt if torch is installed, or a folder of `train`."""
     prefix: str | None = None
     """Which recurrent layer of the weights, where there are several."""
     embedding: str | None = None
@@ -56,7 +56,8 @@ class Flow(FlowSettings):
         for flag, needs in _NEEDS.items():
             if getattr(self, flag) and any(getattr(self, other) is None for other in needs):
                 raise ValueError(f"--{flag.replace('_', '-')} needs --{' and --'.join(needs)}.")
-        out = self.out or flags.numbered_folders("flow")[1]
+        latest, free = flags.numbered_folders("flow")
+        out = self.out or (latest if latest and self.overwrite else free)
         check_free(out, self.overwrite)
 
         import jax
@@ -85,10 +86,15 @@ class Flow(FlowSettings):
         import jax
 
         from highways.cli import inputs
+        from highways.training.model import run_folder
 
         members: dict[str, Any] = {member: member for member in self.members}
         xs, lengths, table, notes = None, None, None, list[str]()
-        if self.weights is not None:
+        if self.weights is not None and (folder := run_folder(self.weights)):
+            if self.prefix or self.embedding or self.nonlinearity:
+                raise ValueError(f"{folder} describes its own models, so it takes no --prefix, --embedding or --nonlinearity.")
+            members, table, notes = inputs.read_trained(folder, self.members, self.seed, self.inputs)
+        elif self.weights is not None:
             with jax.enable_x64(self.dtype == "float64"):
                 members[self.weights.name], table, notes = inputs.read_model(self.weights, self.prefix, self.embedding, self.nonlinearity)
         if self.inputs is not None:
@@ -99,7 +105,7 @@ class Flow(FlowSettings):
             notes.append(f"Read {len(xs):,} sequence(s) of {xs.shape[1]:,} steps{spread} with {kind} from {self.inputs}.{hint}")
             if table is not None:
                 xs, lengths = xs[: self.sequences], None if lengths is None else lengths[: self.sequences]
-                xs = inputs.embed(xs, lengths, table, str(self.embedding))
+                xs = inputs.embed(xs, lengths, table, self.embedding or "the table of symbols")
         elif self.weights is not None:
             notes.append("No --inputs were given, so the model runs on standard-normal noise. Its own data may flow differently.")
         for note in notes:

@@ -10,9 +10,12 @@ from highways.interop.files import read_numpy, read_weights
 from highways.interop.flax_cells import flax_prefixes, from_flax
 from highways.interop.pytorch import from_torch, torch_prefixes
 from highways.interop.weights import choose, to_numpy
+from highways.loading import load_factory
 from highways.networks.layers import Recurrent
 from highways.probes.arguments import check_lengths
+from highways.results import load_run
 from highways.settings import did_you_mean
+from highways.training.model import load_model
 
 
 def read_inputs(path: Path, time_major: bool, tokens: bool) -> tuple[np.ndarray, np.ndarray | None]:
@@ -72,6 +75,24 @@ def read_model(
     if kind == "RNN":
         notes.append(f"The weights do not tell a plain RNN's nonlinearity. Assumed {nonlinearity or 'tanh'}; --nonlinearity sets it.")
     return model, table, notes
+
+
+def read_trained(
+    folder: Path, members: tuple[str, ...], seed: int, inputs: Path | None
+) -> tuple[dict[str, Any], np.ndarray | None, list[str]]:
+    """The cores of one seed of a training run, the table that codes its symbols if the inputs are such, and a note."""
+    run = load_run(folder)
+    labels = members or tuple(record["member"] for record in run.select("model")) or (None,)
+    seed = seed or run.seeds[0]
+    models = {str(label): load_model(run, label, seed, factory=load_factory(label) if label in members and ":" in label else None) for label in labels}
+    model, table = next(iter(models.values())), None
+    if inputs is not None and model.stem is not None:
+        raise ValueError(f"{folder} holds stacks through depth, which are measured on noise, so it takes no --inputs.")
+    if inputs is not None and run.select("learning")[0]["symbols"]:
+        loaded = read_numpy(inputs)
+        xs = loaded.get("xs", next(iter(loaded.values()), np.zeros(0))) if isinstance(loaded, dict) else loaded
+        table = np.eye(model.in_features, dtype=np.float32) if xs.dtype.kind in "iu" and xs.ndim < 3 else None
+    return {label: model.core for label, model in models.items()}, table, [f"Read seed {seed} of {', '.join(models)} from {folder}."]
 
 
 def _pop_table(flat: dict[str, Any], key: str) -> np.ndarray:

@@ -1,10 +1,11 @@
 """Activations whose slopes stay accurate in saturation.
 
 JAX derives the slopes of tanh and σ from their values, as 1 − y² and y(1 − y). In float32 those are exactly 0
-from 9.02 and from 17, where the true slopes are still 6e-8 and 4e-8. Here a slope comes from exp(−|a|), so it
+from 9.02 and from 17, where the true slopes are still 6e-8 and 4e-8. Here a slope comes from an exponential, so it
 keeps its relative accuracy until that underflows: near 44 for tanh and 87 for σ.
 """
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -14,24 +15,21 @@ from jax import Array
 Activation = Callable[[Array], Array]
 
 
-def _sigmoid_and_slope(a: Array) -> tuple[Array, Array]:
-    positive = a >= 0
-    e = jnp.exp(jnp.where(positive, -a, a))
-    larger = 1 / (1 + e)
-    smaller = e * larger
-    return jnp.where(positive, larger, smaller), larger * smaller
+def _exp_of_minus(a: Array) -> Array:
+    """exp(−a), held just below overflow, where 1 / (1 + exp(−a)) has underflowed anyway."""
+    return jnp.exp(jnp.minimum(-a, math.log(jnp.finfo(jnp.result_type(a, float)).max) - 0.5))
 
 
 @jax.custom_jvp
 def sigmoid(a: Array) -> Array:
     """σ(a) = 1 / (1 + exp(−a)), with an accurate slope. Write 1 − σ(a) as `sigmoid(-a)`."""
-    return _sigmoid_and_slope(a)[0]
+    return 1 / (1 + _exp_of_minus(a))
 
 
 @sigmoid.defjvp
 def _sigmoid_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    value, slope = _sigmoid_and_slope(primals[0])
-    return value, slope * tangents[0]
+    value = sigmoid(primals[0])
+    return value, _exp_of_minus(primals[0]) * value * value * tangents[0]
 
 
 @jax.custom_jvp
@@ -42,8 +40,9 @@ def tanh(a: Array) -> Array:
 
 @tanh.defjvp
 def _tanh_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (a,) = primals
-    return tanh(a), 4 * _sigmoid_and_slope(2 * a)[1] * tangents[0]
+    (a,), value = primals, tanh(primals[0])
+    size, height = jnp.where(a < 0, -a, a), jnp.where(a < 0, 1 - value, 1 + value)
+    return value, jnp.exp(-2 * size) * height * height * tangents[0]
 
 
 def identity(a: Array) -> Array:

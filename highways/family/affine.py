@@ -17,7 +17,7 @@ def _multiply(value: Array, kernel: Array, transposed: Array) -> Array:
 
 
 def _multiply_jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    (value, kernel, transposed), (d_value, d_kernel, _) = primals, tangents
+    (value, _, transposed), (d_value, d_kernel, _) = primals, tangents
     product = _multiply(*primals)
     terms = [] if isinstance(d_value, SymbolicZero) else [jnp.tensordot(d_value, transposed, (-1, 1))]
     terms += [] if isinstance(d_kernel, SymbolicZero) else [value @ d_kernel]

@@ -47,7 +47,8 @@ def _layouts(run: Run) -> Iterator[tuple[str, list[Panel], int, tuple[float, flo
         return [partial(plot, run, **labels | dict(own)) for own in dict.fromkeys(found)]
 
     if run.command == "train":
-        yield "learning", [partial(plot_learning, run, measure=measure) for measure in ("loss", "wrong")], 2, _LARGE
+        measures = ("loss", "wrong")[: 1 + run.select("learning")[0]["judged"]]
+        yield "learning", [partial(plot_learning, run, measure=measure) for measure in measures], 2, _LARGE
         yield "flow_training", each(plot_flow, "flow", (*_MODEL, "of", "wrt"), path="total"), 3, _LARGE
     for axis in ("time", "depth") if run.command == "flow" else ():
         by = _MODEL if run.settings["sweep"] else ("variant",)

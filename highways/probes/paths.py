@@ -38,7 +38,8 @@ def highway(system: System, path: Path, norm: str) -> Measured:
     assert path.records.keep is not None
     keep = jnp.where(exists[:, None], path.records.keep[t], 1)
     # A gate that reads 0 may be anything below the smallest float, which bounds the product from above.
-    bound = jnp.where((keep == 0) & path.records.gated[t, None], jnp.finfo(keep.dtype).tiny, jax.lax.stop_gradient(keep))
+    tiny = jnp.finfo(keep.dtype).tiny
+    bound = jnp.where((jnp.abs(keep) < tiny) & path.records.gated[t, None], tiny, jax.lax.stop_gradient(keep))
 
     def multiply(product: tuple[Array, Array], factor: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         (mantissa,), exponent = scale.normalised([product[0] * factor], axes=())

@@ -37,9 +37,9 @@ def _interval(grams: Array, width: int) -> tuple[Array, Array]:
     outer = jnp.where(pairs, squares[:, :, None] * squares[:, None, :], 0).sum(axis=(1, 2))
     rank = jnp.clip(jnp.where(inner > 0, outer / inner, 1), 1, width)
 
-    # Student's quantile for r being estimated from few pairs. At rank 1 all pairs agree, and it is the normal one.
-    doubt = (1 - 1 / rank) / math.comb(probes, 2)
-    quantile = 1.96 + 2.372 * doubt + 2.823 * doubt**2
+    # About Student's quantile, for r being estimated from few pairs. At either end of its range it is the normal one.
+    doubt = (1 - 1 / rank) * (1 - rank / width) / math.comb(probes, 2)
+    quantile = 1.96 + 2.372 * doubt + 8 * doubt**3
     # Wilson and Hilferty: the cube root of χ²/ν is nearly normal, with mean 1 − v and variance v = 2/(9ν).
     v = 2 / (9 * probes * rank)
     spread = quantile * jnp.sqrt(v)

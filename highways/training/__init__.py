@@ -1,0 +1,1 @@
+"""Learning rules, the loop, and checkpoints."""

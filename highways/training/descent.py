@@ -1,0 +1,99 @@
+"""The default recipe: Adam on batches, with gradients by backpropagation through time or by the 1997 rule."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from highways.tasks.task import Example, Task
+from highways.training import state
+from highways.training.recipe import Recipe
+from highways.training.state import Seed, Status, Test, all_finite, where, with_weights
+from highways.training.traces import TraceRule
+
+
+def backpropagate(recipe: Recipe, weights: Any, batch: Example, carry: Any, objective: Any) -> tuple[Array, Any, Any]:
+    """The objective summed over a batch's targets, its gradient, and the last carry.
+
+    With a window, the state passes from one window to the next and the gradient does not.
+    """
+    task, window = recipe.task, recipe.settings.window
+
+    def total(weights: Any, batch: Example, carry: Any, scored: Any) -> tuple[Array, Any]:
+        carry, outputs = with_weights(recipe, weights).run(batch.xs, batch.length, carry, recipe.remat)
+        return jnp.where(scored, objective(outputs, batch.targets), 0).sum(), carry
+
+    gradient = jax.value_and_grad(total, has_aux=True)
+    if not window or window >= recipe.steps:
+        (loss, carry), slopes = gradient(weights, batch, carry, jax.vmap(task.counted)(batch))
+        return loss, slopes, carry
+
+    def windows(array: Array) -> Array:
+        padded = jnp.pad(array, [(0, 0), (0, -recipe.steps % window)] + [(0, 0)] * (array.ndim - 2))
+        return padded.reshape(len(array), -1, window, *array.shape[2:]).swapaxes(0, 1)
+
+    def one(sums: tuple[Array, Any, Any], now: tuple[Array, Array, Any]) -> tuple[Any, None]:
+        left, xs, targets = now
+        part = Example(xs, targets if task.every_step else batch.targets, jnp.clip(left, 0, window))
+        scored = jax.vmap(task.counted)(part) if task.every_step else (left > 0) & (left <= window)
+        (loss, carry), slopes = gradient(weights, part, sums[2], scored)
+        return (*jax.tree.map(jnp.add, sums[:2], (loss, slopes)), carry), None
+
+    lengths = jnp.full(len(batch.xs), recipe.steps) if batch.length is None else batch.length
+    carry = with_weights(recipe, weights).first_carry(lengths.shape) if carry is None else carry
+    parts = lengths - jnp.arange(0, recipe.steps, window)[:, None], windows(batch.xs), windows(batch.targets) if task.every_step else None
+    return jax.lax.scan(one, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, weights), carry), parts)[0]
+
+
+def by_traces(recipe: Recipe, weights: Any, batch: Example, memory: Any, objective: Any) -> tuple[Array, Any, Any]:
+    """`backpropagate` by the 1997 rule."""
+    rule = TraceRule(recipe.sample)
+    packed = rule.pack(weights)
+
+    def one(example: Example, memory: Any) -> Any:
+        return rule.run(packed, rule.start(packed) if memory is None else memory, example, objective)
+
+    slopes, memory, loss, _ = jax.vmap(one)(batch, memory)
+    return loss.sum(), rule.unpack(jax.tree.map(lambda each: each.sum(axis=0), slopes), weights), memory
+
+
+class Descent:
+    def __init__(self, recipe: Recipe):
+        self.recipe, settings = recipe, recipe.settings
+        clip = optax.clip_by_global_norm(settings.clip) if settings.clip else optax.identity()
+        self.optimizer = optax.chain(clip, optax.adam(settings.rate))
+
+    def start(self, weights: Any) -> Any:
+        """The optimiser's state, and on an endless stream the generator's and the network's."""
+        recipe, batch = self.recipe, self.recipe.settings.batch
+        if recipe.task.stream is None:
+            return self.optimizer.init(weights), None, None
+        carry = with_weights(recipe, weights).first_carry(())
+        if recipe.settings.rule == "1997":
+            rule = TraceRule(recipe.sample)
+            carry = rule.start(rule.pack(weights))
+        return self.optimizer.init(weights), *jax.tree.map(lambda leaf: jnp.stack([leaf] * batch), (recipe.task.stream, carry))
+
+    def advance(self, seed: Seed, task: Task, first: Array, last: Array) -> tuple[Seed, Array]:
+        """Make the updates from `first` to `last`, and return their mean loss too."""
+        gradient = by_traces if self.recipe.settings.rule == "1997" else backpropagate
+
+        def update(index: Array, now: tuple[Seed, Array]) -> tuple[Seed, Array]:
+            seed, total = now
+            moments, streams, carry = seed.learner
+            batch, streams = task.draw(seed.key(0, index), self.recipe.settings.batch, streams)
+            loss, slopes, carry = gradient(self.recipe, seed.weights, batch, carry, task.losses)
+            count = jax.vmap(task.counted)(batch).sum()
+            steps, moments = self.optimizer.update(jax.tree.map(lambda slope: slope / count, slopes), moments)
+            learner = moments, streams, None if streams is None else carry
+            new = seed._replace(weights=optax.apply_updates(seed.weights, steps), learner=learner, updates=index + 1)
+            new = where(all_finite((loss, new.weights)), new, seed._replace(status=jnp.int32(Status.DIVERGED)))
+            return where(seed.status == Status.TRAINING, new, seed), total + loss / count
+
+        seed, total = jax.lax.fori_loop(first, last, update, (seed, jnp.zeros(())))
+        return seed, total / (last - first)
+
+    def test(self, seed: Seed, task: Task) -> Test:
+        return state.test(self.recipe, task, seed)

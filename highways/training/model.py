@@ -1,0 +1,158 @@
+"""A member with an output layer, and how a trained one is stored and loaded."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from highways.family.activations import tanh
+from highways.family.initializers import draw
+from highways.family.members import CLASSES, member_class
+from highways.networks.depth import Stack
+from highways.networks.time import unroll
+from highways.results import Record, Run, load_run
+
+_INITIAL_VALUES = ("gain", "chrono", "_init", "_bias")
+
+
+class Model(nnx.Module):
+    """What `train` trains: `outputs = model(xs)`, logits or values.
+
+    Attributes:
+      core: the cell, or through depth the `Stack`. The probes measure it, on `model.encode(xs)`.
+      readout: the output layer.
+      stem: through depth, the plain layer that brings the input to the stack's width.
+      shortcut: weights from the input straight to the output, which some of the papers' nets have.
+      every_step: whether there is an output at each step, or at the last alone.
+      logistic: whether the outputs stand for their sigmoids, as in the papers.
+    """
+
+    def __init__(
+        self,
+        factory: Callable[..., Any],
+        options: Mapping[str, Any],
+        *,
+        in_features: int,
+        hidden: int,
+        out_features: int,
+        every_step: bool,
+        depth: int | None = None,
+        spread: float | None = None,
+        output_bias: bool = True,
+        shortcut: bool = False,
+        rngs: nnx.Rngs,
+    ):
+        def linear(inputs: int, outputs: int, use_bias: bool) -> nnx.Linear:
+            def init(named: str) -> Any:
+                return lambda key, shape, dtype: draw(named if spread is None else (-spread, spread), key, shape, dtype)
+
+            return nnx.Linear(inputs, outputs, use_bias=use_bias, kernel_init=init("lecun-normal"), bias_init=init("zeros"), rngs=rngs)
+
+        self.in_features, self.every_step, self.logistic = in_features, every_step, spread is not None
+        if depth is None:
+            self.core = factory(in_features, hidden, rngs=rngs, **options)
+            if not isinstance(self.core, nnx.Module) or not hasattr(self.core, "initialize_carry"):
+                raise TypeError(f"A member to train is an NNX cell with initialize_carry, but got {type(self.core).__name__}.")
+        else:
+            self.core = Stack(lambda rngs: factory(0, hidden, rngs=rngs, **options), depth, rngs=rngs)
+        self.stem = None if depth is None else linear(in_features, hidden, True)
+        self.readout = linear(getattr(self.core, "out_features", hidden), out_features, output_bias)
+        self.shortcut = linear(in_features, out_features, False) if shortcut else None
+
+    def __call__(self, xs: Any, lengths: Any = None) -> Array:
+        """Outputs for (*batch, T, features) reals, (*batch, T) symbols, or through depth (*batch, features)."""
+        return self.run(jnp.asarray(xs), lengths)[1]
+
+    def encode(self, xs: Array) -> Array:
+        """What the core receives: symbols as one-hot vectors, and through depth the stem's output."""
+        xs = jax.nn.one_hot(xs, self.in_features) if jnp.issubdtype(xs.dtype, jnp.integer) else xs
+        return xs if self.stem is None else tanh(self.stem(xs))
+
+    def run(self, xs: Array, lengths: Any, carry: Any = None, remat: bool = False) -> tuple[Any, Array]:
+        """The last carry and the outputs."""
+        if self.stem is not None:
+            return None, self.readout(self.core(self.encode(xs)))
+        symbols = jnp.issubdtype(xs.dtype, jnp.integer)
+        step = _Step(self, feature_axes=0 if symbols else 1)
+        batch = xs.shape[: xs.ndim - step.num_feature_axes - 1]
+        carry = self.first_carry(batch) if carry is None else carry
+        (carry, last), ys = unroll(step, xs, carry=(carry, step.initialize_carry(batch + xs.shape[len(batch) + 1 :])[1]), lengths=lengths, remat=remat)
+        outputs = self.readout(ys if self.every_step else last)
+        return carry, outputs if self.shortcut is None else outputs + self.shortcut(self.encode(xs))
+
+    def first_carry(self, batch: tuple[int, ...]) -> Any:
+        return self.core.initialize_carry((*batch, self.in_features), nnx.Rngs(0))
+
+
+class _Step(nnx.Module):
+    """The core on one step of raw input, so that a long sequence of symbols is never expanded whole.
+
+    Its carry also holds the latest output, if that is the only one needed.
+    """
+
+    def __init__(self, model: Model, feature_axes: int):
+        self.model, self.num_feature_axes = model, feature_axes
+
+    def __call__(self, carry: Any, x: Array) -> tuple[Any, Any]:
+        new, y = self.model.core(carry[0], self.model.encode(x))
+        return ((new, None), y) if self.model.every_step else ((new, y), None)
+
+    def initialize_carry(self, input_shape: tuple[int, ...], rngs: Any = None) -> Any:
+        batch = input_shape[: len(input_shape) - self.num_feature_axes]
+        last = None if self.model.every_step else jnp.zeros((*batch, self.model.readout.in_features))
+        return self.model.first_carry(batch), last
+
+
+def model_record(labels: dict[str, Any], factory: Any, options: Mapping[str, Any], sizes: Mapping[str, Any], weights: Any) -> Record:
+    """The weights of all seeds, with what it takes to build their model again."""
+    options = {name: value for name, value in options.items() if name == "use_bias" or not name.endswith(_INITIAL_VALUES)}
+    name = next((name for name, kind in CLASSES.items() if kind is factory), None)
+    stored = {name: value for name, value in options.items() if isinstance(value, str | int | float | None)}
+    summary = {"family": name if len(stored) == len(options) else None, "options": stored, "sizes": dict(sizes)}
+    return Record("model", labels, summary, {_key(path): np.asarray(leaf, np.promote_types(leaf.dtype, np.float32)) for path, leaf in jax.tree.leaves_with_path(weights)})
+
+
+def load_model(
+    run: Run | str | os.PathLike[str], member: str | None = None, seed: int | None = None, *, factory: Any = None
+) -> Model:
+    """A trained model from a run of `train`, or from its folder.
+
+    Args:
+      member: its label, where the run has several.
+      seed: by default the run's first.
+      factory: for a member of your own, what built it, with any options that are functions bound to it. A run folder never runs code.
+    """
+    run = run if isinstance(run, Run) else load_run(run_folder(Path(run)) or run)
+    found = run.select("model", **({} if member is None else {"member": member}))
+    if len(found) != 1:
+        members = ", ".join(record["member"] for record in run.select("model"))
+        raise ValueError(f"Choose a member from {members}." if members else "This run has no trained weights.")
+    if seed is not None and seed not in run.seeds:
+        raise ValueError(f"The run has the seeds {run.seeds}, and not {seed}.")
+    (record,), index = found, 0 if seed is None else run.seeds.index(seed)
+    if factory is None and record["family"] is None:
+        raise ValueError(f"{record['member']} was built with code of your own. Pass that as factory=, or name it in --members.")
+    model = Model(factory or member_class(record["family"]), record["options"], **record["sizes"], rngs=nnx.Rngs(0))
+    weights = nnx.state(model, nnx.Param)
+    expected = {_key(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(weights)}
+    if expected != (stored := {name: array.shape[1:] for name, array in record.arrays.items()}):
+        raise ValueError(f"The model of {record['member']} has the weights {expected}, but the run holds {stored}.")
+    nnx.update(model, jax.tree.map_with_path(lambda path, like: jnp.asarray(record.arrays[_key(path)][index], like.dtype), weights))
+    return model
+
+
+def run_folder(path: Path) -> Path | None:
+    """The run folder that `path` is, or whose weights it is."""
+    if path.is_dir():
+        return path
+    return path.parent if path.name == "weights.npz" and (path.parent / "run.json").is_file() else None
+
+
+def _key(path: tuple[Any, ...]) -> str:
+    return jax.tree_util.keystr(path[:-1], simple=True, separator=".")

@@ -1,0 +1,150 @@
+"""The papers' recipe: plain descent on ½ Σ error² of logistic outputs, one sequence or one symbol at a time."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from highways.family.activations import sigmoid
+from highways.tasks import reber
+from highways.tasks.task import Example, Task
+from highways.training import state
+from highways.training.recipe import Recipe
+from highways.training.state import Seed, Status, Test, all_finite, where, with_weights
+from highways.training.traces import Packed, TraceRule
+
+LONGEST_STREAM = 100_000
+_DRAWN_STEPS = 2**15  # at a time
+
+
+class Latest(NamedTuple):
+    """For a stopping rule that watches training: the latest errors in a ring, how many are wrong, and their sum."""
+
+    errors: Array
+    wrong: Array
+    total: Array
+
+
+def half_square(task: Task, outputs: Array, target: Array) -> Array:
+    return jnp.sum((sigmoid(outputs) - task.dense(target)) ** 2, axis=-1) / 2
+
+
+class Online:
+    """Experiments 1 to 6 of 1997."""
+
+    def __init__(self, recipe: Recipe):
+        assert recipe.stop is not None
+        self.recipe, self.stop, self.rule = recipe, recipe.stop, TraceRule(recipe.sample)
+
+    def start(self, weights: Any) -> Any:
+        size = self.stop.size
+        return Latest(jnp.ones(size), jnp.int32(size), jnp.float32(size)) if self.stop.in_training else None
+
+    def advance(self, seed: Seed, task: Task, first: Array, last: Array) -> tuple[Seed, Array]:
+        """Learn the sequences from `first` to `last`, and return their mean objective too."""
+        block = max(1, min(_DRAWN_STEPS // self.recipe.steps, self.recipe.settings.check_every))
+
+        def learn_block(now: tuple[Seed, Array]) -> tuple[Seed, Array]:
+            start = now[0].updates
+            drawn = jax.vmap(lambda index: task.sample(seed.key(0, index)))(start + jnp.arange(block))
+
+            def learn_one(now: tuple[Seed, Array]) -> tuple[Seed, Array]:
+                seed, total = now
+                example = jax.tree.map(lambda array: array[seed.updates - start], drawn)
+                packed, loss, outputs = self._learn(seed.weights, example, task, like)
+                seed = seed._replace(weights=packed, updates=seed.updates + 1)
+                return self._watch(seed, jnp.abs(sigmoid(outputs) - task.dense(example.targets)).max(), task), total + loss
+
+            return jax.lax.while_loop(partial(_goes_on, jnp.minimum(start + block, last)), learn_one, now)
+
+        like = seed.weights
+        new, total = jax.lax.while_loop(partial(_goes_on, last), learn_block, (seed._replace(weights=self.rule.pack(like)), jnp.zeros(())))
+        return _settled(seed, new._replace(weights=self.rule.unpack(new.weights, like))), total / (new.updates - first)
+
+    def test(self, seed: Seed, task: Task) -> Test:
+        return state.test(self.recipe, task, seed)
+
+    def _learn(self, packed: Packed, example: Example, task: Task, like: Any) -> tuple[Packed, Array, Array]:
+        rate, objective = self.recipe.settings.rate, partial(half_square, task)
+        if self.recipe.settings.rule == "1997":
+            packed, _, loss, outputs = self.rule.run(packed, self.rule.start(packed), example, objective, rate)
+            return packed, loss, outputs
+
+        def total(weights: Any) -> tuple[Array, Array]:
+            outputs = with_weights(self.recipe, weights).run(example.xs, example.length, remat=self.recipe.remat)[1]
+            return jnp.where(task.counted(example), objective(outputs, example.targets), 0).sum(), outputs
+
+        (loss, outputs), slopes = jax.value_and_grad(total, has_aux=True)(self.rule.unpack(packed, like))
+        return jax.tree.map(lambda weight, slope: weight - rate * slope, packed, self.rule.pack(slopes)), loss, outputs
+
+    def _watch(self, seed: Seed, error: Array, task: Task) -> Seed:
+        if seed.learner is None:
+            return seed
+        (errors, wrong, total), stop = seed.learner, self.stop
+        place, tolerance = seed.updates % stop.size, stop.tolerance or task.tolerance
+        wrong += (errors[place] < tolerance).astype(jnp.int32) - (error < tolerance)
+        total += error - errors[place]
+        solved = (seed.updates >= stop.size) & (wrong <= stop.wrong) & (total / stop.size < stop.error)
+        return seed._replace(learner=Latest(errors.at[place].set(error), wrong, total), status=solved.astype(jnp.int32) * Status.SOLVED)
+
+
+class Continual:
+    """The experiment of 2000. A stream ends at its first error, and ten test streams follow each training stream.
+
+    The task is solved when all ten reach `LONGEST_STREAM` symbols.
+    """
+
+    def __init__(self, recipe: Recipe):
+        assert recipe.stop is not None
+        self.recipe, self.stop, self.rule = recipe, recipe.stop, TraceRule(recipe.sample)
+
+    def start(self, weights: Any) -> None:
+        return None
+
+    def advance(self, seed: Seed, task: Task, first: Array, last: Array) -> tuple[Seed, Array]:
+        def learn(now: tuple[Seed, Array]) -> tuple[Seed, Array]:
+            seed, total = now
+            packed, length, loss, _ = self._stream(seed.weights, task, seed.key(0, seed.updates), self.recipe.settings.rate)
+
+            def perfect(index: Array) -> Array:
+                key = jax.random.fold_in(seed.key(1, seed.updates), index)
+                return (index < self.stop.size) & (self._stream(packed, task, key, None)[3])
+
+            solved = jax.lax.while_loop(perfect, lambda index: index + 1, 0) == self.stop.size
+            return Seed(seed.seed, packed, None, seed.updates + 1, solved.astype(jnp.int32) * Status.SOLVED), total + loss / length
+
+        new, total = jax.lax.while_loop(partial(_goes_on, last), learn, (seed._replace(weights=self.rule.pack(seed.weights)), jnp.zeros(())))
+        return _settled(seed, new._replace(weights=self.rule.unpack(new.weights, seed.weights))), total / (new.updates - first)
+
+    def test(self, seed: Seed, task: Task) -> Test:
+        """For the curves alone."""
+        return state.test(self.recipe, task, seed)._replace(passed=jnp.array(False))
+
+    def _stream(self, packed: Packed, task: Task, key: Array, rate: float | None) -> tuple[Packed, Array, Array, Array]:
+        """The weights after one stream, its length, its summed objective, and whether it had no error."""
+
+        def symbol(now: Any) -> Any:
+            packed, memory, place, t, total, _, coins = now
+            place, (x, legal) = reber.advance(place, (coins >> (t % 32).astype(jnp.uint32)) & 1)
+            memory, activity = self.rule.advance(packed, memory, x)
+            outputs, loss, slopes = self.rule.answer(packed, memory, activity, legal, partial(half_square, task))
+            packed = packed if rate is None else jax.tree.map(lambda weight, slope: weight - rate * slope, packed, slopes)
+            return packed, memory, place, t + 1, total + loss, jnp.abs(sigmoid(outputs) - legal).max() < self.stop.tolerance, coins
+
+        def word(now: Any) -> Any:
+            start, coins = now[3], jax.random.bits(jax.random.fold_in(key, now[3]), dtype=jnp.uint32)
+            return jax.lax.while_loop(lambda now: now[5] & (now[3] < start + 32), symbol, (*now[:-1], coins))
+
+        first = packed, self.rule.start(packed), jnp.int32(0), jnp.int32(0), jnp.zeros(()), jnp.array(True), jnp.uint32(0)
+        packed, _, _, length, total, right, _ = jax.lax.while_loop(lambda now: now[5] & (now[3] < LONGEST_STREAM), word, first)
+        return packed, length, total, right
+
+
+def _goes_on(last: Array, now: tuple[Seed, Array]) -> Array:
+    return (now[0].updates < last) & (now[0].status == Status.TRAINING)
+
+
+def _settled(old: Seed, new: Seed) -> Seed:
+    return where(all_finite(new.weights), new, old._replace(status=jnp.int32(Status.DIVERGED)))

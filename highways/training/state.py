@@ -1,0 +1,103 @@
+"""One seed in training, and its test."""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from highways.tasks.task import Example, Score, Task
+from highways.training.model import Model
+from highways.training.recipe import Recipe
+
+_CHUNK_STEPS = 2**22  # of test sequences at a time
+_STREAM_STRETCHES = 10  # in a test of an endless stream
+_CURVE_SIZE = 512
+
+
+class Status(enum.IntEnum):
+    TRAINING = 0
+    SOLVED = 1
+    DIVERGED = 2
+
+
+class Seed(NamedTuple):
+    """All that a seed needs to go on. `learner` is the learning rule's own, such as the optimiser's state."""
+
+    seed: Any
+    weights: Any
+    learner: Any
+    updates: Any
+    status: Any
+
+    def key(self, purpose: int, index: Any) -> Array:
+        """Randomness depends on the seed and the update alone, and so not on devices or interruptions."""
+        return jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), 2**31 + purpose), index)
+
+
+class Test(NamedTuple):
+    """The mean loss, the share that is wrong, and whether that meets the stopping rule."""
+
+    loss: Array
+    wrong: Array
+    passed: Array
+
+
+def with_weights(recipe: Recipe, weights: Any) -> Model:
+    graph, _, rest = nnx.split(recipe.sample, nnx.Param, ...)
+    return nnx.merge(graph, weights, rest, copy=True)
+
+
+def all_finite(tree: Any) -> Array:
+    return jnp.isfinite(sum(jnp.sum(0 * leaf) for leaf in jax.tree.leaves(tree)))
+
+
+def where(flag: Array, chosen: Any, other: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, other)
+
+
+def test(recipe: Recipe, task: Task, seed: Seed) -> Test:
+    """Test on fresh or held-out sequences. A long test is cut short once it cannot pass."""
+    stop, model = recipe.stop, with_weights(recipe, seed.weights)
+    size = recipe.settings.test_size or (stop.size if stop and not stop.in_training else _CURVE_SIZE)
+    least = recipe.settings.test_size or min(size, _CURVE_SIZE)
+    width = recipe.steps * (task.out_features + recipe.settings.hidden if task.every_step else 1)
+    chunks = -(-least // max(1, min(256, _CHUNK_STEPS // width)))
+    chunk = -(-least // chunks)
+
+    def scores(start: Array) -> Score:
+        key = jax.random.fold_in(seed.key(1, seed.updates), start)
+        if task.held_out is not None:
+            return score(None, jax.tree.map(lambda array: array[start + jnp.arange(chunk)], task.held_out))[1]
+        if task.stream is None:
+            return score(None, task.draw(key, chunk)[0])[1]
+
+        def stretch(state: Any, key: Array) -> tuple[Any, Score]:
+            examples, streams = task.draw(key, chunk, state[1])
+            carry, found = score(state[0], examples)
+            return (carry, streams), found
+
+        first = model.first_carry((chunk,)), jax.tree.map(lambda leaf: jnp.stack([leaf] * chunk), task.stream)
+        return jax.tree.map(lambda array: array.mean(axis=0), jax.lax.scan(stretch, first, jax.random.split(key, _STREAM_STRETCHES))[1])
+
+    def score(carry: Any, examples: Example) -> tuple[Any, Score]:
+        carry, outputs = model.run(examples.xs, examples.length, carry)
+        return carry, jax.vmap(lambda *pair: task.score(*pair, model.logistic, stop and stop.tolerance))(outputs, examples)
+
+    def more(state: tuple[Array, Score]) -> tuple[Array, Score]:
+        done, total = state
+        found = scores(done)
+        found = found._replace(wrong=found.wrong > 0) if stop else found
+        counted = done + jnp.arange(chunk) < size
+        return jnp.minimum(done + chunk, size), jax.tree.map(lambda a, b: a + jnp.where(counted, b, 0).sum(dtype=a.dtype), total, found)
+
+    allowed, zero = stop.wrong if stop else 0, jnp.zeros((), jnp.float32)
+    done, total = jax.lax.while_loop(
+        lambda state: (state[0] < least) | ((state[0] < size) & (state[1].wrong <= allowed)),
+        more,
+        (jnp.zeros((), jnp.int32), Score(zero, zero, zero, zero)),
+    )
+    passed = (total.wrong <= allowed) & (total.error / done < stop.error) if stop and not stop.in_training else jnp.array(False)
+    return Test(total.loss / total.targets, total.wrong / (done if stop else total.targets), passed)

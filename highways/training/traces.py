@@ -1,0 +1,166 @@
+"""The truncated gradient of Hochreiter & Schmidhuber 1997, by forward traces.
+
+No error flows back through what the units read of the last step, so the only path through time is c → c. Its
+effect is carried forward, in one trace for each cell and weight of the units u that write to it:
+
+    trace_u ← keep · trace_u + (∂c / ∂a_u) z          z = (x, what is fed back, 1)
+
+A step costs O(weights) in time and memory, however long the sequence has been.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from highways.family.activations import sigmoid
+from highways.family.lstm import LSTMCell, NoForgetLSTMCell
+from highways.family.lstm_1997 import LSTM1997Cell
+from highways.training.model import Model
+
+Objective = Callable[[Array, Array], Array]
+
+
+class Packed(NamedTuple):
+    """A model's weights. Each matrix has its biases as the last row."""
+
+    hidden: Array
+    output: Array
+
+
+class Memory(NamedTuple):
+    """All that is kept from step to step. `traces` is (rows of the hidden matrix, writing units × cells)."""
+
+    c: Array
+    fed_back: Array
+    traces: Array
+
+
+class Activity(NamedTuple):
+    """What one step computed besides the memory."""
+
+    z: Array
+    output_gate: Any
+    output_slope: Any
+
+
+def check_fits(member: str, core: Any) -> None:
+    if type(core) not in (LSTM1997Cell, NoForgetLSTMCell, LSTMCell) or core.projection is not None:
+        raise ValueError(
+            f"The 1997 rule does not fit {member}. It needs a cell whose units read c only through h, with no "
+            "projection: lstm-1997, lstm-no-forget or lstm. Use the rule 'bptt'."
+        )
+
+
+class TraceRule:
+    """The rule for models shaped like `model`, on one sequence at a time."""
+
+    def __init__(self, model: Model):
+        self.model, self.cell = model, model.core
+        self.sizes = dict(self.cell.affine.sizes)
+        self.writers = [unit for unit in self.sizes if unit != "output"]
+        self.per_block = getattr(self.cell, "cells_per_block", 1)
+        self.fed_back = 0 if self.cell.affine.state_kernel is None else self.cell.affine.state_kernel.shape[0]
+        self.has_bias = np.concatenate([np.full(size, unit in self.cell.affine.biased) for unit, size in self.sizes.items()])
+
+    def pack(self, weights: Any) -> Packed:
+        """From a pytree like `nnx.state(model, nnx.Param)`."""
+        affine, readout = weights["core"]["affine"], weights["readout"]
+        dtype = readout["kernel"][...].dtype
+        bias = jnp.zeros(len(self.has_bias), dtype)
+        bias = bias.at[self.has_bias.nonzero()].set(affine["bias"][...], unique_indices=True) if "bias" in affine else bias
+        kernels = [affine[name][...] for name in ("input_kernel", "state_kernel") if name in affine]
+        last = readout["bias"][...] if "bias" in readout else jnp.zeros(self.model.readout.out_features, dtype)
+        shortcut = [weights["shortcut"]["kernel"][...]] if "shortcut" in weights else []
+        return Packed(jnp.vstack([*kernels, bias]), jnp.vstack([readout["kernel"][...], *shortcut, last]))
+
+    def unpack(self, packed: Packed, like: Any) -> Any:
+        """The inverse of `pack`, which is its transpose, since it only places numbers."""
+        return jax.linear_transpose(self.pack, like)(packed)[0]
+
+    def start(self, packed: Packed) -> Memory:
+        cells, dtype = self.cell.hidden_features, packed.hidden.dtype
+        traces = jnp.zeros((len(packed.hidden), len(self.writers) * cells), dtype)
+        return Memory(jnp.zeros(cells, dtype), jnp.zeros(self.fed_back, dtype), traces)
+
+    def advance(self, packed: Packed, memory: Memory, x: Array) -> tuple[Memory, Activity]:
+        z = jnp.concatenate([self.model.encode(x).astype(memory.c.dtype), memory.fed_back, jnp.ones(1, memory.c.dtype)])
+        net = _times(z, packed.hidden)
+        squashed, slopes = map(self.cell.affine.split, _with_slope(sigmoid, net))
+        gate, slope = ({unit: self._for_cells(own[unit]) for unit in own if unit != "candidate"} for own in (squashed, slopes))
+        candidate, candidate_slope = _with_slope(self.cell.activation, self.cell.affine.split(net)["candidate"])
+
+        keep = gate.get("keep", 1)
+        c = keep * memory.c + gate["write"] * candidate
+        effect = {"write": slope["write"] * candidate, "keep": slope.get("keep", 0) * memory.c, "candidate": gate["write"] * candidate_slope}
+        kept = jnp.tile(keep, len(self.writers)) * memory.traces if "keep" in gate else memory.traces
+        traces = kept + z[:, None] * jnp.concatenate([effect[unit] for unit in self.writers])
+
+        h = gate.get("output", 1) * self.cell._squash(c)
+        fed_back = jnp.concatenate([h, *(squashed[unit] for unit in gate)])[: self.fed_back]
+        return Memory(c, fed_back, traces), Activity(z, gate.get("output", 1), slope.get("output", 0))
+
+    def answer(self, packed: Packed, memory: Memory, activity: Activity, target: Array, objective: Objective) -> tuple[Array, Array, Packed]:
+        """The outputs after a step, their objective, and its gradient."""
+        squashed, squash_slope = _with_slope(self.cell._squash, memory.c)
+        x = activity.z[: self.model.in_features * (self.model.shortcut is not None)]
+        read = jnp.concatenate([activity.output_gate * squashed, x, activity.z[-1:]])
+        outputs = _times(read, packed.output)
+        loss, error = jax.value_and_grad(objective)(outputs, target)
+
+        at_h = _times(error, packed.output[: len(squashed)].T)
+        at_c = at_h * activity.output_gate * squash_slope
+        each = dict(zip(self.writers, jnp.split(memory.traces, len(self.writers), axis=1), strict=True))
+        each = {unit: at_c * trace for unit, trace in each.items()} | {"output": activity.z[:, None] * (at_h * squashed * activity.output_slope)}
+        hidden = jnp.hstack([each[unit].reshape(len(activity.z), size, -1).sum(axis=-1) for unit, size in self.sizes.items()])
+        output = read[:, None] * error
+        return outputs, loss, Packed(_without_bias(hidden, self.has_bias), _without_bias(output, self.model.readout.use_bias))
+
+    def run(
+        self, packed: Packed, memory: Memory, example: Any, objective: Objective, rate: Any = None
+    ) -> tuple[Packed, Memory, Array, Array]:
+        """One sequence. With a `rate` the weights descend at each target, and without one the gradient is summed.
+
+        Returns:
+          The new weights or the gradient, the memory, the summed objective, and the outputs at the last step.
+        """
+        xs, targets = jnp.asarray(example.xs), jnp.asarray(example.targets)
+        length = len(xs) if example.length is None else example.length
+
+        def scored(t: Any, state: tuple[Packed, Memory, Array, Array]) -> tuple[Packed, Memory, Array, Array]:
+            result, memory, total, _ = state
+            now = packed if rate is None else result
+            memory, activity = self.advance(now, memory, _row(xs, t))
+            outputs, loss, gradient = self.answer(now, memory, activity, _row(targets, t) if self.model.every_step else targets, objective)
+            result = jax.tree.map(lambda a, g: a + g if rate is None else a - rate * g, result, gradient)
+            return result, memory, total + loss, outputs
+
+        first = jax.tree.map(jnp.zeros_like, packed) if rate is None else packed
+        nothing = jnp.zeros((), memory.c.dtype), jnp.zeros_like(packed.output[0])
+        if self.model.every_step:
+            return jax.lax.fori_loop(0, length, scored, (first, memory, *nothing))
+        memory = jax.lax.fori_loop(0, length - 1, lambda t, memory: self.advance(packed, memory, _row(xs, t))[0], memory)
+        return scored(length - 1, (first, memory, *nothing))
+
+    def _for_cells(self, gates: Array) -> Array:
+        return jnp.repeat(gates, self.per_block)
+
+
+def _with_slope(function: Callable[[Array], Array], a: Array) -> tuple[Array, Array]:
+    return jax.jvp(function, (a,), (jnp.ones_like(a),))
+
+
+def _times(vector: Array, matrix: Array) -> Array:
+    """vector @ matrix, in a form that XLA fuses into the loop around it."""
+    return (vector[:, None] * matrix).sum(axis=0)
+
+
+def _row(array: Array, t: Any) -> Array:
+    return jax.lax.dynamic_index_in_dim(array, t, keepdims=False, allow_negative_indices=False)
+
+
+def _without_bias(gradient: Array, has_bias: Any) -> Array:
+    return jnp.where((np.arange(len(gradient)) < len(gradient) - 1)[:, None] | has_bias, gradient, 0)

@@ -1,0 +1,84 @@
+"""Train members on a task, over seeds."""
+
+import hashlib
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from highways import devices, records, results
+from highways.family.members import MEMBERS
+from highways.loading import load_factory
+from highways.probes.result import PrecisionWarning
+from highways.results import Run
+from highways.settings import TrainSettings
+from highways.subjects import named
+from highways.tasks.catalogue import make_task
+from highways.tasks.task import Task
+from highways.training.checkpoints import Checkpoints
+from highways.training.loop import fit
+from highways.training.outcome import outcome
+from highways.training.recipe import filled_in, recipes
+
+
+def train(
+    task: Any,
+    members: Any = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    progress: Callable[[int, int, str], None] | None = None,
+    **settings: Any,
+) -> Run:
+    """Train each member on a task, with its seeds side by side. `highways train` is this function.
+
+    Args:
+      task: a name from `TASKS`, a `Task`, a factory of one, or "file.py:factory".
+      members: as for `compare`. By default all that the recipe and the rule fit.
+      out: a run folder, for checkpoints along the way and the results at the end.
+      resume: go on from the checkpoints in `out`, to the same numbers as an unbroken run.
+      overwrite: replace the run that `out` holds.
+      progress: called with the sequences trained on, the budget, and a few words.
+      **settings: those of `highways.settings.TrainSettings`, such as lag=1000, seeds=10 or recipe="paper".
+
+    Returns:
+      The run. `run.summary` has a row for each member and seed, and `load_model(run, member, seed)` its model.
+    """
+    given = TrainSettings.checked(settings)
+    if resume and (out is None or overwrite):
+        raise ValueError("resume needs the folder out, and cannot go with overwrite.")
+    factory = load_factory(task) if isinstance(task, str) and ":" in task else task
+    problem = make_task(factory, lag=given.lag, symbols=given.symbols, informative=given.informative, data=given.data)
+    full, notes = filled_in(given, problem), [f"{problem.name}: {problem.about}."] * bool(problem.about)
+    if members is None:
+        members = ["lstm-1997"] if full.recipe == "paper" else ["lstm-1997", "lstm-no-forget", "lstm"] if full.rule == "1997" else MEMBERS
+    plans = recipes(named(members), problem, full, notes)
+
+    stored = results.plain({"task": problem.name, "members": [recipe.label for recipe in plans], **full.record()})
+    checkpoints = Checkpoints(None if out is None else Path(out))
+    binding = {name: value for name, value in stored.items() if name not in ("checkpoint_every", "data")}
+    checkpoints.begin(binding | {"the data's digest": _digest(problem)}, resume, overwrite)
+
+    found, summary = [], []
+    for index, recipe in enumerate(plans):
+        own, rows = outcome(recipe, fit(recipe, index, checkpoints, progress or (lambda *_: None)))
+        found, summary = found + own, summary + rows
+    notes += [f"{row['member']}, seed {row['seed']}, diverged after {row['sequences']:,} sequences." for row in summary if row["diverged"]]
+    if doubts := records.doubts(found, remedy=""):
+        warnings.warn(f"Not every flow is resolved. {doubts[0]}", PrecisionWarning, stacklevel=2)
+    run = Run("train", stored, list(range(full.seed, full.seed + full.seeds)), found, summary, notes + doubts, results.environment(jax.devices()))
+    if out is not None and devices.is_writer():
+        run._write(Path(out))
+    return run
+
+
+def _digest(task: Task) -> str:
+    digest = hashlib.sha256(repr((task.in_features, task.out_features, task.loss, task.lag)).encode())
+    for array in jax.tree.leaves(task):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()[:16]
