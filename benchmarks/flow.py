@@ -7,6 +7,7 @@ import math
 import resource
 import sys
 import time
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,7 @@ def against_the_idiom(name: str, cell: Any) -> list[str]:
 
 
 def main(files: list[str]) -> None:
+    warnings.filterwarnings("ignore", ".*method=.exact", hw.PrecisionWarning)  # jacfwd underflows
     machine()
     start = time.perf_counter()
     jax.block_until_ready(measuring(lstm(2048), "sketch")())

@@ -19,7 +19,7 @@ from highways.probes.time_scales import time_scales
 from highways.results import Record, thinned
 from highways.settings import FlowSettings
 
-_MOST_TRACED = 32, 2000  # units and steps
+_MOST_TRACED = 32, 500  # units, and steps as `thinned` counts them
 
 
 def flow_record(flow: Flow, labels: dict[str, Any], parameters: int, kind: str = "flow") -> Record:
@@ -79,7 +79,7 @@ def trace_record(trace: Trace, name: str, labels: dict[str, Any]) -> Record:
     """The gates and the highway state `name` over one sequence, for the first units."""
     units, most = _MOST_TRACED
     states, gates = jax.device_get(trace)
-    steps = np.unique(np.linspace(1, len(gates["keep"]), most).round().astype(int))
+    steps = thinned(len(gates["keep"]), most)[1:]
     arrays = {gate: np.asarray(value[steps - 1, :units], np.float32) for gate, value in gates.items()}
     state = np.asarray(states[name][steps, :units], np.float32)
     return Record("trace", labels | {"state": name}, {}, {"steps": steps, "states": state, **arrays})

@@ -17,7 +17,11 @@ def x64():
         yield
 
 
-@pytest.fixture(params=hw.MEMBERS)
+# The quick run takes one member of each build, and `-m slow` the rest.
+QUICK = ("highway-scalar", "lstm-1997", "lstm-peephole", "gru")
+
+
+@pytest.fixture(params=[pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in hw.MEMBERS])
 def member(request):
     return request.param
 

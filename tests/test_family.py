@@ -13,6 +13,7 @@ def count(module):
     return sum(leaf.size for leaf in jax.tree.leaves(nnx.state(module, nnx.Param)))
 
 
+@pytest.mark.parametrize("member", hw.MEMBERS)
 def test_through_time_follows_the_equations_and_the_trace_rebuilds_every_state(member):
     cell, xs = random_cell(member, 3, 4), normal(2, 7, 3)
     first = jax.tree.map(lambda part: normal(*part.shape, seed=1), cell.initialize_carry((2, 3)))

@@ -27,10 +27,10 @@ def plot_gates(run: Run, ax: Axes | None = None, **labels: Any) -> Axes:
 
 
 def plot_states(run: Run, ax: Axes | None = None, **labels: Any) -> Axes:
-    """One member's highway state over time, a line for each of its first eight units."""
+    """One member's highway state over time, a line for each of its first four units."""
     record, ax = style.pick(run, "trace", labels)[0], style.axes(ax)
-    states = record["states"][:, :8]
-    ax.plot(record["steps"], np.where(np.abs(states) < 1e30, states, np.nan), color=style.look(run, record)["color"], linewidth=0.6, alpha=0.7)
+    states = record["states"][:, :4]
+    ax.plot(record["steps"], np.where(np.abs(states) < 1e30, states, np.nan), color=style.look(run, record)["color"], linewidth=0.7, alpha=0.8)
     ax.set_ylabel(f"state {style.literal(record['state'])}, {states.shape[1]} units")
     _steps(ax, record["steps"])
     return ax
@@ -53,5 +53,8 @@ def plot_time_scales(run: Run, ax: Axes | None = None, **labels: Any) -> Axes:
 
 
 def _steps(ax: Axes, steps: np.ndarray) -> None:
-    ax.set(xlim=(0, steps[-1]), xlabel="step t")
+    """A long sequence gets the axis of the lags, on which its first steps can be told apart."""
     ax.locator_params(axis="both", nbins=4)
+    if steps[-1] > 200:
+        style.lag_axis(ax, steps[-1], "steps")
+    ax.set(xlim=(1 if steps[-1] > 200 else 0, steps[-1]), xlabel="step t")
