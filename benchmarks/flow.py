@@ -1,6 +1,6 @@
 """The methods of `gradient_flow` beside the idiom, on an LSTM's h→h block over 1,000 steps.
 
-    python -m benchmarks.flow [FILE ...]       each FILE adds trained PyTorch weights to the unfavourable cases
+python -m benchmarks.flow [FILE ...]       each FILE adds trained PyTorch weights to the unfavourable cases
 """
 
 import math
@@ -29,7 +29,9 @@ def idiom(cell: Any, xs: jax.Array) -> jax.Array:
     def last(nudges: jax.Array) -> jax.Array:
         def step(carry: Any, now: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
             x, nudge = now
-            return cell((carry[0], carry[1] + nudge) if isinstance(carry, tuple) else carry + nudge, x)[0], None
+            return cell((carry[0], carry[1] + nudge) if isinstance(carry, tuple) else carry + nudge, x)[
+                0
+            ], None
 
         return jax.tree.leaves(jax.lax.scan(step, cell.initialize_carry(xs.shape[1:]), (xs, nudges))[0])[-1]
 
@@ -52,7 +54,13 @@ def against_the_idiom(name: str, cell: Any) -> list[str]:
     methods = {method: measuring(cell, method) for method in ("exact", "auto", "sketch")}
     times = race({"idiom": partial(idiom, cell, noise(cell)), **methods})
     gap = np.max(np.abs(methods["auto"]().log10_norm - methods["exact"]().log10_norm))
-    return [name, ms(times["idiom"]), *(f"{times['idiom'] / times[method]:.1f}×" for method in methods), f"{times['auto'] / times['exact']:.2f}", f"{gap:.0e}"]
+    return [
+        name,
+        ms(times["idiom"]),
+        *(f"{times['idiom'] / times[method]:.1f}×" for method in methods),
+        f"{times['auto'] / times['exact']:.2f}",
+        f"{gap:.0e}",
+    ]
 
 
 def main(files: list[str]) -> None:
@@ -61,11 +69,21 @@ def main(files: list[str]) -> None:
     start = time.perf_counter()
     jax.block_until_ready(measuring(lstm(2048), "sketch")())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"A sketch at width 2,048, with building and compiling: {time.perf_counter() - start:.0f} s, {peak / 1e9:.1f} GB")
+    print(
+        f"A sketch at width 2,048, with building and compiling: {time.perf_counter() - start:.0f} s, {peak / 1e9:.1f} GB"
+    )
 
     narrow = lstm(32)
-    times = race({"exact": measuring(narrow, "exact"), "jacfwd": measuring(narrow, "jacfwd"), "long": measuring(narrow, "exact", 10_000)})
-    print(f"Width 32: exact takes {ms(times['exact'])}, and jacfwd {times['jacfwd'] / times['exact']:.0f} times that")
+    times = race(
+        {
+            "exact": measuring(narrow, "exact"),
+            "jacfwd": measuring(narrow, "jacfwd"),
+            "long": measuring(narrow, "exact", 10_000),
+        }
+    )
+    print(
+        f"Width 32: exact takes {ms(times['exact'])}, and jacfwd {times['jacfwd'] / times['exact']:.0f} times that"
+    )
     print(f"Ten times the length takes {times['long'] / times['exact']:.1f} times the time")
     compiled = jax.jit(partial(hw.gradient_flow, of="h", wrt="h")).lower(lstm(256), noise(narrow)).compile()
     held = compiled.memory_analysis().temp_size_in_bytes / (4 * 1000)
@@ -77,7 +95,15 @@ def main(files: list[str]) -> None:
     for path in map(Path, files):
         cell = hw.from_torch(read_weights(path)).cells[-1]
         cases[f"{path.stem}, {cell.hidden_features}"] = cell
-    headers = ["cell, width", "idiom", "exact", "auto", "sketch", "auto's time / exact's", "auto − exact, decades"]
+    headers = [
+        "cell, width",
+        "idiom",
+        "exact",
+        "auto",
+        "sketch",
+        "auto's time / exact's",
+        "auto − exact, decades",
+    ]
     table(headers, (against_the_idiom(*case) for case in cases.items()))
 
 

@@ -26,7 +26,9 @@ def race(functions: dict[str, Callable[[], Any]], seconds: float = 2.0) -> dict[
 
 
 def machine() -> None:
-    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, jax {jax.__version__}")
+    print(
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, jax {jax.__version__}"
+    )
 
 
 def table(headers: list[str], rows: Iterable[list[Any]]) -> None:

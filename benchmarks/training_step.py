@@ -14,9 +14,15 @@ from benchmarks.timing import machine, ms, race, table
 SIZES = ((1, 1000, 2, 8), (32, 200, 8, 32), (32, 500, 8, 128), (64, 200, 128, 256))
 
 
-def jax_step(module: nnx.Module, outputs: Callable[[Any, Any], jax.Array], xs: np.ndarray) -> Callable[[], Any]:
+def jax_step(
+    module: nnx.Module, outputs: Callable[[Any, Any], jax.Array], xs: np.ndarray
+) -> Callable[[], Any]:
     graph, weights, rest = nnx.split(module, nnx.Param, ...)
-    step = jax.jit(jax.grad(lambda weights, rest, xs: (outputs(nnx.merge(graph, weights, rest, copy=True), xs) ** 2).mean()))
+    step = jax.jit(
+        jax.grad(
+            lambda weights, rest, xs: (outputs(nnx.merge(graph, weights, rest, copy=True), xs) ** 2).mean()
+        )
+    )
     on_device = jax.device_put(xs)
     return lambda: step(weights, rest, on_device)
 
@@ -30,15 +36,25 @@ def torch_step(width: int, xs: np.ndarray) -> Callable[[], Any]:
 
 def row(batch: int, steps: int, features: int, width: int) -> list[Any]:
     xs = np.random.default_rng(0).standard_normal((batch, steps, features), np.float32)
-    ours = jax_step(hw.LSTMCell(features, width, rngs=nnx.Rngs(0)), lambda cell, xs: hw.unroll(cell, xs)[1], xs)
-    flax = jax_step(nnx.RNN(nnx.OptimizedLSTMCell(features, width, rngs=nnx.Rngs(0))), lambda rnn, xs: rnn(xs), xs)
+    ours = jax_step(
+        hw.LSTMCell(features, width, rngs=nnx.Rngs(0)), lambda cell, xs: hw.unroll(cell, xs)[1], xs
+    )
+    flax = jax_step(
+        nnx.RNN(nnx.OptimizedLSTMCell(features, width, rngs=nnx.Rngs(0))), lambda rnn, xs: rnn(xs), xs
+    )
     times = race({"ours": ours, "flax": flax}, 4)
     if importlib.util.find_spec("torch"):  # apart, since its idle threads spin
         times |= race({"torch": torch_step(width, xs)})
-    peers = [f"{ms(times[name])} | {times[name] / times['ours']:.2f}" if name in times else "- | -" for name in ("flax", "torch")]
+    peers = [
+        f"{ms(times[name])} | {times[name] / times['ours']:.2f}" if name in times else "- | -"
+        for name in ("flax", "torch")
+    ]
     return [(batch, steps, features, width), ms(times["ours"]), *peers]
 
 
 if __name__ == "__main__":
     machine()
-    table(["batch, steps, inputs, width", "highways", "Flax", "our speed", "PyTorch", "our speed"], (row(*size) for size in SIZES))
+    table(
+        ["batch, steps, inputs, width", "highways", "Flax", "our speed", "PyTorch", "our speed"],
+        (row(*size) for size in SIZES),
+    )

@@ -28,7 +28,12 @@ Progress = Callable[[int, int, str], None]
 
 
 def compare(
-    members: Any = MEMBERS, xs: Any = None, *, lengths: Any = None, progress: Progress | None = None, **settings: Any
+    members: Any = MEMBERS,
+    xs: Any = None,
+    *,
+    lengths: Any = None,
+    progress: Progress | None = None,
+    **settings: Any,
 ) -> Run:
     """Measure the gradient flow of several members on the same inputs. `highways flow` is this function.
 
@@ -47,7 +52,9 @@ def compare(
     if "dtype" in settings:
         settings["dtype"] = precision_name(settings["dtype"])
     chosen, notes = named(members), list[str]()
-    xs, lengths, full = _inputs(xs, lengths, _filled_in(FlowSettings.checked(settings), chosen, xs is None), chosen)
+    xs, lengths, full = _inputs(
+        xs, lengths, _filled_in(FlowSettings.checked(settings), chosen, xs is None), chosen
+    )
     plans = make_plans(subjects(chosen, xs, lengths, full, notes), full, notes)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PrecisionWarning)
@@ -59,37 +66,63 @@ def compare(
     summary = [record.labels | record.summary for record in measured if record.kind == "flow"]
     seeds = max((list(plan.subject.seeds) for plan in plans), key=len)
     stored = results.plain({"members": list(chosen), **full.record()})
-    return Run("flow", stored, seeds, measured, summary, list(dict.fromkeys(notes)) + doubts, results.environment(jax.devices()))
+    return Run(
+        "flow",
+        stored,
+        seeds,
+        measured,
+        summary,
+        list(dict.fromkeys(notes)) + doubts,
+        results.environment(jax.devices()),
+    )
 
 
 def _filled_in(settings: FlowSettings, members: Mapping[str, Any], noise: bool) -> FlowSettings:
     check_options(settings.norm, settings.method, "total", settings.probes)
     if not isinstance(settings.options, Mapping) or not isinstance(settings.sweep, Mapping):
-        raise TypeError("options and sweep are mappings, such as options={'gain': 2} or sweep={'gain': [1, 2]}.")
-    if len(settings.sweep) > 1 or any(isinstance(v, str) or not len(np.atleast_1d(np.array(v, object))) or np.isscalar(v) for v in settings.sweep.values()):
+        raise TypeError(
+            "options and sweep are mappings, such as options={'gain': 2} or sweep={'gain': [1, 2]}."
+        )
+    if len(settings.sweep) > 1 or any(
+        isinstance(v, str) or not len(np.atleast_1d(np.array(v, object))) or np.isscalar(v)
+        for v in settings.sweep.values()
+    ):
         raise ValueError(f"sweep takes one option with a list of values, but is {dict(settings.sweep)}.")
     biased = settings.options.keys() & {"keep_bias", "write_bias", "chrono"}
     if (settings.sweep and settings.variants) or (biased and "long-memory" in (settings.variants or ())):
-        raise ValueError("A sweep, or options that set a gate's bias, take the place of the variants. Give one or the other.")
+        raise ValueError(
+            "A sweep, or options that set a gate's bias, take the place of the variants. Give one or the other."
+        )
     built = all(map(is_built, members.values()))
     stacks = any(isinstance(member, Stack) for member in members.values())
     axes = settings.axes or (("time", "depth") if stacks or (noise and not built) else ("time",))
     return replace(
         settings,
         axes=tuple(sorted(axes, reverse=True)),
-        variants=settings.variants or (("default",) if biased or built or settings.sweep else ("default", "long-memory")),
+        variants=settings.variants
+        or (("default",) if biased or built or settings.sweep else ("default", "long-memory")),
         seeds=1 if built else settings.seeds,
         of=settings.wrt if settings.of is None else settings.of,
         wrt=settings.of if settings.wrt is None else settings.wrt,
     )
 
 
-def _inputs(xs: Any, lengths: Any, settings: FlowSettings, members: Mapping[str, Any]) -> tuple[Any, Any, FlowSettings]:
+def _inputs(
+    xs: Any, lengths: Any, settings: FlowSettings, members: Mapping[str, Any]
+) -> tuple[Any, Any, FlowSettings]:
     """The inputs as (sequences, T, features) in the measurement's dtype, and the settings that describe them."""
-    widths = [getattr(getattr(m, "cells", [m])[0], "in_features", None) for m in members.values() if is_built(m)]
+    widths = [
+        getattr(getattr(m, "cells", [m])[0], "in_features", None) for m in members.values() if is_built(m)
+    ]
     if xs is None:
-        shape = (settings.sequences or 8, settings.length or 1000, next(filter(None, widths), settings.features))
-        memory.require(12.0 * np.prod(shape, dtype=float), f"Noise of shape {shape}", "Use fewer sequences or steps.")
+        shape = (
+            settings.sequences or 8,
+            settings.length or 1000,
+            next(filter(None, widths), settings.features),
+        )
+        memory.require(
+            12.0 * np.prod(shape, dtype=float), f"Noise of shape {shape}", "Use fewer sequences or steps."
+        )
         xs = np.random.default_rng(settings.seed).standard_normal(shape, np.float32)
     xs = np.asarray(arguments.as_array("xs", xs))
     if xs.ndim not in (2, 3) or not xs.size or xs.dtype.kind == "c":
@@ -101,11 +134,16 @@ def _inputs(xs: Any, lengths: Any, settings: FlowSettings, members: Mapping[str,
         xs, lengths = xs[None], None if lengths is None else np.ravel(lengths)
     if lengths is not None:
         lengths = arguments.check_lengths(lengths, xs.shape[:1], xs.shape[1])
-    for name, wanted, size in (("sequences", settings.sequences, len(xs)), ("length", settings.length, xs.shape[1])):
+    for name, wanted, size in (
+        ("sequences", settings.sequences, len(xs)),
+        ("length", settings.length, xs.shape[1]),
+    ):
         arguments.check_count(name, wanted or size, 1, size, why=", which is all that the inputs have")
     for width in filter(None, widths):
         if width != xs.shape[-1]:
-            raise ValueError(f"The model reads {width} features, but the inputs have {xs.shape[-1]}: their shape is {xs.shape}.")
+            raise ValueError(
+                f"The model reads {width} features, but the inputs have {xs.shape[-1]}: their shape is {xs.shape}."
+            )
 
     with np.errstate(over="ignore"):
         xs = xs[: settings.sequences, : settings.length].astype(settings.dtype)
@@ -122,12 +160,17 @@ def _measure_all(plans: list[Plan], progress: Progress | None) -> list[Record]:
     # Models of one shape share most kernels, and XLA compiles those once if they are in one program.
     groups: dict[Any, list[Plan]] = {}
     for plan in plans:
-        groups.setdefault((plan.subject.axis, len(plan.layout.leaves) > 1) if plan.is_light else plan, []).append(plan)
+        groups.setdefault(
+            (plan.subject.axis, len(plan.layout.leaves) > 1) if plan.is_light else plan, []
+        ).append(plan)
     # While one group is traced, which takes one core, another compiles or runs.
     overlap = jax.device_count() == 1 and all(plan.is_light for plan in plans)
     pool, found = ThreadPoolExecutor(2 if overlap else 1), dict[Plan, list[Record]]()
     try:
-        pending = {pool.submit(_measure, group): group for group in sorted(groups.values(), key=lambda group: -group[0].work * overlap)}
+        pending = {
+            pool.submit(_measure, group): group
+            for group in sorted(groups.values(), key=lambda group: -group[0].work * overlap)
+        }
         for future in as_completed(pending):
             found |= zip(pending[future], future.result(), strict=True)
             if progress:
@@ -139,12 +182,17 @@ def _measure_all(plans: list[Plan], progress: Progress | None) -> list[Record]:
 
 
 def _measure(group: list[Plan]) -> list[list[Record]]:
-    models = {plan: [build(seed) for build in plan.subject.variants.values() for seed in plan.subject.seeds] for plan in group}
+    models = {
+        plan: [build(seed) for build in plan.subject.variants.values() for seed in plan.subject.seeds]
+        for plan in group
+    }
     batched = [plan for plan in group if not plan.is_wide and _alike(models[plan])]
     measured = dict(zip(batched, _batched_flows(batched, [models[plan] for plan in batched]), strict=True))
     for plan in group:
         if plan not in measured:
-            measured[plan] = devices.stack([_flows(plan, model, plan.subject.xs, plan.subject.lengths) for model in models[plan]])
+            measured[plan] = devices.stack(
+                [_flows(plan, model, plan.subject.xs, plan.subject.lengths) for model in models[plan]]
+            )
     traced = [plan for plan in group if plan.subject.axis == "time" and isinstance(models[plan][0], Cell)]
     examples = [(models[plan][0], records.longest(plan.subject.xs, plan.subject.lengths)) for plan in traced]
     traces = dict(zip(traced, jax.jit(lambda pairs: [trace(*pair) for pair in pairs])(examples), strict=True))
@@ -153,7 +201,9 @@ def _measure(group: list[Plan]) -> list[list[Record]]:
 
 def _flows(plan: Plan, model: Any, xs: Any, lengths: Any) -> list[Flow]:
     settings = plan.settings
-    with prepare(model, arguments.through_either(model, xs, None, lengths, None, None), settings.dtype) as setup:
+    with prepare(
+        model, arguments.through_either(model, xs, None, lengths, None, None), settings.dtype
+    ) as setup:
         return flows(setup, plan.requests, settings.norm, settings.method, settings.probes, settings.seed)
 
 
@@ -164,12 +214,16 @@ def _batched_flows(plans: list[Plan], models: list[list[Any]]) -> list[list[Flow
         # A CPU is full with one seed's sequences, and an accelerator takes as many seeds as fit.
         fitting = memory.available() / 8 / (len(plans) * plan.sweep_bytes * len(plan.subject.xs))
         together = 1 if jax.default_backend() == "cpu" else int(fitting)
-        return devices.each_seed(lambda own: _flows(plan, nnx.merge(nnx.graphdef(alike[0]), own), *inputs), weights, together)
+        return devices.each_seed(
+            lambda own: _flows(plan, nnx.merge(nnx.graphdef(alike[0]), own), *inputs), weights, together
+        )
 
     if not plans:
         return []
     with jax.enable_x64(plans[0].settings.dtype == "float64"):
-        program = devices.on_each_device(lambda weights, inputs: list(map(over_seeds, plans, models, weights, inputs)))
+        program = devices.on_each_device(
+            lambda weights, inputs: list(map(over_seeds, plans, models, weights, inputs))
+        )
         weights = devices.spread([devices.stack([nnx.state(model) for model in alike]) for alike in models])
         measured = program(weights, [(plan.subject.xs, plan.subject.lengths) for plan in plans])
         return list(map(devices.gather, measured, map(len, models)))
@@ -177,15 +231,27 @@ def _batched_flows(plans: list[Plan], models: list[list[Any]]) -> list[list[Flow
 
 def _records(plan: Plan, models: list[Any], measured: list[Flow], example: Trace | None) -> list[Record]:
     subject, seeds, found = plan.subject, len(plan.subject.seeds), []
-    wanted = [why for why in plan.settings.why if why != "paths" and (why != "time-scales" or plan.layout.follows_rule)]
+    wanted = [
+        why
+        for why in plan.settings.why
+        if why != "paths" and (why != "time-scales" or plan.layout.follows_rule)
+    ]
     for index, variant in enumerate(subject.variants):
-        labels, model = {"member": subject.labels["member"], "variant": variant} | subject.labels, models[index * seeds]
+        labels, model = (
+            {"member": subject.labels["member"], "variant": variant} | subject.labels,
+            models[index * seeds],
+        )
         for flow in jax.tree.map(lambda array, at=index * seeds: array[at : at + seeds], measured):
             found.append(records.flow_record(flow, labels, records.count_parameters(model)))
         if subject.axis == "time":
             if example is not None and not index:
                 found.append(records.trace_record(example, jax.tree.leaves(model.parts)[0], labels))
-            found += [records.why_record(why, model, subject.xs, subject.lengths, plan.layout, labels, plan.settings) for why in wanted]
+            found += [
+                records.why_record(
+                    why, model, subject.xs, subject.lengths, plan.layout, labels, plan.settings
+                )
+                for why in wanted
+            ]
     return found
 
 
@@ -193,6 +259,13 @@ def _alike(models: list[Any]) -> bool:
     """Whether there are several models, which differ in the values of their weights alone, and hold no random keys."""
     if len(models) == 1 or not all(isinstance(model, nnx.Module) for model in models):
         return False
-    forms = [(nnx.graphdef(model), [(np.shape(a), str(a.dtype)) for a in jax.tree.leaves(nnx.state(model))]) for model in models]
+    forms = [
+        (nnx.graphdef(model), [(np.shape(a), str(a.dtype)) for a in jax.tree.leaves(nnx.state(model))])
+        for model in models
+    ]
     shapes = forms[0][1]
-    return bool(shapes) and all(form == forms[0] for form in forms) and not any("key" in dtype for _, dtype in shapes)
+    return (
+        bool(shapes)
+        and all(form == forms[0] for form in forms)
+        and not any("key" in dtype for _, dtype in shapes)
+    )

@@ -22,7 +22,9 @@ def spread(tree: Any) -> Any:
     def leaf(array: Any) -> jax.Array:
         array = np.asarray(array)
         padded = np.concatenate([array, np.repeat(array[-1:], -len(array) % jax.device_count(), axis=0)])
-        return jax.make_array_from_callback(padded.shape, NamedSharding(_mesh(), PartitionSpec("seeds")), padded.__getitem__)
+        return jax.make_array_from_callback(
+            padded.shape, NamedSharding(_mesh(), PartitionSpec("seeds")), padded.__getitem__
+        )
 
     return jax.tree.map(leaf, tree)
 
@@ -39,7 +41,11 @@ def on_each_device(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], 
     if jax.device_count() == 1:
         return jax.jit(function)
     seeds = PartitionSpec("seeds")
-    return jax.jit(jax.shard_map(function, mesh=_mesh(), in_specs=(seeds, PartitionSpec()), out_specs=seeds, check_vma=False))
+    return jax.jit(
+        jax.shard_map(
+            function, mesh=_mesh(), in_specs=(seeds, PartitionSpec()), out_specs=seeds, check_vma=False
+        )
+    )
 
 
 def each_seed(function: Callable[[Any], Any], own: Any, together: int) -> Any:
@@ -68,4 +74,6 @@ def join_hosts() -> None:
     if "JAX_COORDINATOR_ADDRESS" not in os.environ or jax.distributed.is_initialized():
         return
     count, index = (os.environ.get(name) for name in ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID"))
-    jax.distributed.initialize(num_processes=int(count) if count else None, process_id=int(index) if index else None)
+    jax.distributed.initialize(
+        num_processes=int(count) if count else None, process_id=int(index) if index else None
+    )

@@ -42,7 +42,9 @@ class Plan:
 
     @property
     def sweep_bytes(self) -> float:
-        return working_bytes(self.layout.size(), self.rows, self.steps, np.dtype(self.settings.dtype).itemsize)
+        return working_bytes(
+            self.layout.size(), self.rows, self.steps, np.dtype(self.settings.dtype).itemsize
+        )
 
     @property
     def work(self) -> int:
@@ -61,10 +63,16 @@ class Plan:
         return one_cpu and self.settings.method == "auto" and self.rows >= 2 * low_rank.FEWEST_WORTHWHILE
 
     def require_memory(self, plans: int) -> None:
-        needed = 4 * self.subject.weight_bytes + self.sweep_bytes + 12.0 * plans * len(self.requests) * self.sequences * self.steps
+        needed = (
+            4 * self.subject.weight_bytes
+            + self.sweep_bytes
+            + 12.0 * plans * len(self.requests) * self.sequences * self.steps
+        )
         sketch = "the method 'sketch', " * (self.settings.method != "sketch")
         remedy = f"Use {sketch}a smaller hidden, length or depth, or fewer seeds or sequences."
-        memory.require(needed, f"Measuring {self.subject.labels['member']} through {self.subject.axis}", remedy)
+        memory.require(
+            needed, f"Measuring {self.subject.labels['member']} through {self.subject.axis}", remedy
+        )
 
 
 def make_plans(found: list[Subject], settings: FlowSettings, notes: list[str]) -> list[Plan]:
@@ -77,7 +85,9 @@ def make_plans(found: list[Subject], settings: FlowSettings, notes: list[str]) -
         try:
             layout.block("of", blocks[0][0]), layout.block("wrt", blocks[0][1])
         except ValueError as error:
-            notes.append(f"{subject.labels['member']} is left out: it has no block {settings.of}→{settings.wrt}.")
+            notes.append(
+                f"{subject.labels['member']} is left out: it has no block {settings.of}→{settings.wrt}."
+            )
             refusal = error
             continue
         requests = [Request(of, wrt, "total") for of, wrt in blocks]
@@ -91,12 +101,21 @@ def make_plans(found: list[Subject], settings: FlowSettings, notes: list[str]) -
     for why in sorted({"paths", "time-scales"} & set(settings.why)):
         lacking = [plan.subject.labels["member"] for plan in plans if not plan.layout.follows_rule]
         if len(lacking) == len(plans):
-            raise ValueError(f"{why} needs the keep gate of a step that follows the rule, and {lacking[0]} is no highways.Cell.")
+            raise ValueError(
+                f"{why} needs the keep gate of a step that follows the rule, and {lacking[0]} is no highways.Cell."
+            )
         notes += [f"{member} does not follow the rule, so it has no {why}." for member in lacking]
     if "lyapunov" in settings.why:
-        size, steps = min(plan.layout.size() for plan in plans), len(records.longest(found[0].xs, found[0].lengths))
-        arguments.check_count("exponents", settings.exponents or 1, 1, size, why=", the dimensions of the state")
-        arguments.check_count("warmup", settings.warmup or 0, 0, steps - 1, why=", which leaves a step to count")
+        size, steps = (
+            min(plan.layout.size() for plan in plans),
+            len(records.longest(found[0].xs, found[0].lengths)),
+        )
+        arguments.check_count(
+            "exponents", settings.exponents or 1, 1, size, why=", the dimensions of the state"
+        )
+        arguments.check_count(
+            "warmup", settings.warmup or 0, 0, steps - 1, why=", which leaves a step to count"
+        )
     for plan in plans:
         plan.require_memory(len(plans))
     return plans
@@ -104,7 +123,9 @@ def make_plans(found: list[Subject], settings: FlowSettings, notes: list[str]) -
 
 def _layout(subject: Subject, dtype: str) -> Layout:
     def survey(model: Any) -> Layout:
-        batch = arguments.through_either(model, subject.xs[:1, :1] if subject.axis == "time" else subject.xs, *[None] * 4)
+        batch = arguments.through_either(
+            model, subject.xs[:1, :1] if subject.axis == "time" else subject.xs, *[None] * 4
+        )
         with prepare(model, batch, dtype) as setup:
             return setup.layout
 
@@ -113,5 +134,3 @@ def _layout(subject: Subject, dtype: str) -> Layout:
     graph, weights = nnx.split(subject.sample)
     with jax.enable_x64(dtype == "float64"):
         return jax.eval_shape(lambda weights: survey(nnx.merge(graph, weights)), weights)
-
-

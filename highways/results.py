@@ -77,7 +77,9 @@ class Run:
 
     def select(self, kind: str = "flow", **labels: Any) -> list[Record]:
         """The records of a kind that have all these labels."""
-        return [r for r in self.records if r.kind == kind and all(r.labels.get(k) == v for k, v in labels.items())]
+        return [
+            r for r in self.records if r.kind == kind and all(r.labels.get(k) == v for k, v in labels.items())
+        ]
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write the run folder. One that holds another run is refused, unless `overwrite` is set."""
@@ -88,12 +90,23 @@ class Run:
 
     def _write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        tables = {"flow.csv": list(self._flow_rows()), "summary.csv": self.summary, "curves.csv": list(self._curve_rows())}
-        described = [{"kind": r.kind, "labels": r.labels, "summary": r.summary, "arrays": list(r.arrays)} for r in self.records]
-        text = json.dumps(plain({"format_version": FORMAT_VERSION, **vars(self), "records": described}), indent=1)
+        tables = {
+            "flow.csv": list(self._flow_rows()),
+            "summary.csv": self.summary,
+            "curves.csv": list(self._curve_rows()),
+        }
+        described = [
+            {"kind": r.kind, "labels": r.labels, "summary": r.summary, "arrays": list(r.arrays)}
+            for r in self.records
+        ]
+        text = json.dumps(
+            plain({"format_version": FORMAT_VERSION, **vars(self), "records": described}), indent=1
+        )
         archives: dict[str, dict[str, Any]] = {}
         for i, record in enumerate(self.records):
-            archives.setdefault(_archive(record.kind), {}).update({f"{i}/{name}": a for name, a in record.arrays.items()})
+            archives.setdefault(_archive(record.kind), {}).update(
+                {f"{i}/{name}": a for name, a in record.arrays.items()}
+            )
 
         # Everything is written before anything is replaced, and run.json, which makes it a run, comes last.
         with contextlib.ExitStack() as files:
@@ -109,11 +122,24 @@ class Run:
     def _flow_rows(self) -> Iterator[dict[str, Any]]:
         for record in self.select("flow"):
             lags = thinned(len(record["median"]) - 1, 48)
-            columns = {"log10_norm": "seed_median", "resolved": "seed_resolved", "log10_low": "seed_low", "log10_high": "seed_high"}
-            values = {column: record[name][:, lags].tolist() for column, name in columns.items() if name in record.arrays}
+            columns = {
+                "log10_norm": "seed_median",
+                "resolved": "seed_resolved",
+                "log10_low": "seed_low",
+                "log10_high": "seed_high",
+            }
+            values = {
+                column: record[name][:, lags].tolist()
+                for column, name in columns.items()
+                if name in record.arrays
+            }
             for i, seed in enumerate(self.seeds[: len(record["seed_median"])]):
                 for j, lag in enumerate(lags.tolist()):
-                    yield record.labels | {"seed": seed, "lag": lag} | {name: value[i][j] for name, value in values.items()}
+                    yield (
+                        record.labels
+                        | {"seed": seed, "lag": lag}
+                        | {name: value[i][j] for name, value in values.items()}
+                    )
 
     def _curve_rows(self) -> Iterator[dict[str, Any]]:
         for record in self.select("learning"):
@@ -129,17 +155,23 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
     folder = Path(folder)
     if not (folder / "run.json").is_file():
         problem = "holds no run.json" if folder.is_dir() else "is not a folder"
-        raise ValueError(f"{folder} {problem}. Give the folder that `highways flow` or `highways train` wrote.")
+        raise ValueError(
+            f"{folder} {problem}. Give the folder that `highways flow` or `highways train` wrote."
+        )
     reading = "run.json"
     try:
         stored = json.loads((folder / reading).read_text(encoding="utf-8-sig"))
         if (version := stored.pop("format_version")) <= FORMAT_VERSION:
             run = Run(**stored | {"records": [], "summary": [_numbers(row) for row in stored["summary"]]})
-            described = [(r["kind"], dict(r["labels"]), _numbers(r["summary"]), r["arrays"]) for r in stored["records"]]
+            described = [
+                (r["kind"], dict(r["labels"]), _numbers(r["summary"]), r["arrays"]) for r in stored["records"]
+            ]
             for i, (kind, labels, summary, names) in enumerate(described):
                 reading = _archive(kind)
                 with (folder / reading).open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-                    run.records.append(Record(kind, labels, summary, {name: arrays[f"{i}/{name}"] for name in names}))
+                    run.records.append(
+                        Record(kind, labels, summary, {name: arrays[f"{i}/{name}"] for name in names})
+                    )
             return run
     except (ValueError, TypeError, KeyError, AttributeError, OSError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(
@@ -156,8 +188,12 @@ def check_free(folder: str | os.PathLike[str], overwrite: bool) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ValueError(f"Cannot write to {folder}: {existing} is not a writable folder. Choose another.")
-    if not overwrite and (taken := [name for name in (*_FILES, "checkpoints/settings.json") if (folder / name).exists()]):
-        raise ValueError(f"{folder} already holds a run ({taken[0]}). Choose another folder, or ask to overwrite it.")
+    if not overwrite and (
+        taken := [name for name in (*_FILES, "checkpoints/settings.json") if (folder / name).exists()]
+    ):
+        raise ValueError(
+            f"{folder} already holds a run ({taken[0]}). Choose another folder, or ask to overwrite it."
+        )
 
 
 def remove_checkpoints(folder: Path) -> None:
@@ -194,7 +230,10 @@ def thinned(last: int, count: int) -> np.ndarray:
 
 
 def environment(devices: list[Any]) -> dict[str, Any]:
-    packages = {name: importlib.metadata.version(name) for name in ("highways", "jax", "jaxlib", "flax", "optax", "numpy")}
+    packages = {
+        name: importlib.metadata.version(name)
+        for name in ("highways", "jax", "jaxlib", "flax", "optax", "numpy")
+    }
     device = {"platform": devices[0].platform, "kind": devices[0].device_kind, "count": len(devices)}
     return {"versions": {"python": platform.python_version(), **packages}, "device": device}
 

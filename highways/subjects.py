@@ -21,7 +21,12 @@ from highways.records import count_parameters
 from highways.results import plain
 from highways.settings import FlowSettings, did_you_mean
 
-_GATE_OPTIONS = {"keep_bias": {"keep"}, "write_bias": {"write"}, "output_bias": {"output"}, "chrono": {"keep", "write"}}
+_GATE_OPTIONS = {
+    "keep_bias": {"keep"},
+    "write_bias": {"write"},
+    "output_bias": {"output"},
+    "chrono": {"keep", "write"},
+}
 
 
 @dataclass(frozen=True)
@@ -76,14 +81,23 @@ def options_taken(factory: Any, options: Mapping[str, Any]) -> set[str]:
         anything = any(p.kind is p.VAR_KEYWORD for p in parameters)
         return {p.name for p in list(parameters)[2:]} - {"rngs"} | (set(options) if anything else set())
     names = option_names(factory)
-    shaping = {name: options[name] for name in ("forget_gate", "output_gate", "biased", "use_bias") if name in names & set(options)}
+    shaping = {
+        name: options[name]
+        for name in ("forget_gate", "output_gate", "biased", "use_bias")
+        if name in names & set(options)
+    }
     gates = set(nnx.eval_shape(lambda: factory(1, 1, rngs=nnx.Rngs(0), **shaping)).gate_biases)
     return {name for name in names if name not in _GATE_OPTIONS or _GATE_OPTIONS[name] & gates}
 
 
-def share_out(members: Mapping[str, Any], options: Mapping[str, Any], notes: list[str]) -> dict[str, set[str]]:
+def share_out(
+    members: Mapping[str, Any], options: Mapping[str, Any], notes: list[str]
+) -> dict[str, set[str]]:
     """Which options each member has. One that none has is an error, and one that some lack gets a note."""
-    taken = {label: set() if is_built(member) else options_taken(member, options) for label, member in members.items()}
+    taken = {
+        label: set() if is_built(member) else options_taken(member, options)
+        for label, member in members.items()
+    }
     for name in options:
         lacking = [label for label in members if name not in taken[label]]
         if len(lacking) == len(members):
@@ -97,7 +111,9 @@ def share_out(members: Mapping[str, Any], options: Mapping[str, Any], notes: lis
     return taken
 
 
-def subjects(members: Mapping[str, Any], xs: Any, lengths: Any, settings: FlowSettings, notes: list[str]) -> list[Subject]:
+def subjects(
+    members: Mapping[str, Any], xs: Any, lengths: Any, settings: FlowSettings, notes: list[str]
+) -> list[Subject]:
     """Everything to measure. No weights are allocated yet, except by a user's function."""
     assert settings.axes is not None
     first_swept = {name: values[0] for name, values in settings.sweep.items()}
@@ -112,7 +128,11 @@ def subjects(members: Mapping[str, Any], xs: Any, lengths: Any, settings: FlowSe
         for label, member in members.items():
             if isinstance(member, Stack):
                 x = points(member.layers.hidden_features)
-                found += [Subject({"member": label}, axis, {"default": partial(_as_built, member)}, seeds[:1], member, x)] * (axis == "depth")
+                found += [
+                    Subject(
+                        {"member": label}, axis, {"default": partial(_as_built, member)}, seeds[:1], member, x
+                    )
+                ] * (axis == "depth")
                 continue
             if is_built(member):
                 found += _layers(label, member, xs, lengths, settings) if axis == "time" else []
@@ -124,40 +144,66 @@ def subjects(members: Mapping[str, Any], xs: Any, lengths: Any, settings: FlowSe
                     continue
             span = xs.shape[1] if axis == "time" else settings.depth
             build = partial(_build, label, member, axis, xs.shape[-1], settings)
-            variants = {name: partial(build, own) for name, own in _variants(member, taken[label], span, settings).items()}
+            variants = {
+                name: partial(build, own)
+                for name, own in _variants(member, taken[label], span, settings).items()
+            }
             if not variants:
                 notes.append(f"{label} has no long-memory variant.")
                 continue
             first = partial(next(iter(variants.values())), settings.seed)
             sample = nnx.eval_shape(first) if is_cell_class(member) else first()
             labels = {"member": label} | {"option": name for name in first_swept if name in taken[label]}
-            found.append(Subject(labels, axis, dict(variants), seeds, sample, *((xs, lengths) if axis == "time" else (points(settings.hidden),))))
+            found.append(
+                Subject(
+                    labels,
+                    axis,
+                    dict(variants),
+                    seeds,
+                    sample,
+                    *((xs, lengths) if axis == "time" else (points(settings.hidden),)),
+                )
+            )
     return found
 
 
 def _variants(member: Any, taken: set[str], span: int, settings: FlowSettings) -> dict[str, dict[str, Any]]:
     base = {name: value for name, value in settings.options.items() if name in taken}
     for name, values in settings.sweep.items():
-        return {str(plain(value)): base | {name: value} for value in values} if name in taken else {"default": base}
+        return (
+            {str(plain(value)): base | {name: value} for value in values}
+            if name in taken
+            else {"default": base}
+        )
     biases = {"keep_bias": math.log(span), "write_bias": -math.log(span)}
     long = {name: value for name, value in biases.items() if name in taken and is_cell_class(member)}
     possible = {"default": base} | ({"long-memory": base | long} if long else {})
     return {name: possible[name] for name in settings.variants or () if name in possible}
 
 
-def _build(label: str, factory: Any, axis: str, features: int, settings: FlowSettings, options: Any, seed: int) -> Any:
+def _build(
+    label: str, factory: Any, axis: str, features: int, settings: FlowSettings, options: Any, seed: int
+) -> Any:
     def make(features: int, rngs: nnx.Rngs) -> Any:
         return factory(features, settings.hidden, rngs=rngs, **options)
 
     try:
         inspect.signature(factory).bind(features, settings.hidden, rngs=None, **options)
     except TypeError as error:
-        raise TypeError(f"{label} must be callable as factory(in_features, hidden_features, *, rngs): {error}.") from None
-    model = Stack(partial(make, 0), settings.depth, rngs=nnx.Rngs(seed)) if axis == "depth" else make(features, nnx.Rngs(seed))
+        raise TypeError(
+            f"{label} must be callable as factory(in_features, hidden_features, *, rngs): {error}."
+        ) from None
+    model = (
+        Stack(partial(make, 0), settings.depth, rngs=nnx.Rngs(seed))
+        if axis == "depth"
+        else make(features, nnx.Rngs(seed))
+    )
     if isinstance(model, Recurrent):
         return model.as_cell()
     if axis == "time" and not (callable(model) and hasattr(model, "initialize_carry")):
-        raise TypeError(f"{label} must return a cell with initialize_carry, but returned {type(model).__name__}.")
+        raise TypeError(
+            f"{label} must return a cell with initialize_carry, but returned {type(model).__name__}."
+        )
     return model
 
 
@@ -165,7 +211,15 @@ def _layers(label: str, model: Any, xs: Any, lengths: Any, settings: FlowSetting
     """A built cell; or each layer and direction of a network, on the input that it receives."""
 
     def subject(cell: Any, xs: Any, **labels: Any) -> Subject:
-        return Subject({"member": label, **labels}, "time", {"default": partial(_as_built, cell)}, [settings.seed], cell, xs, lengths)
+        return Subject(
+            {"member": label, **labels},
+            "time",
+            {"default": partial(_as_built, cell)},
+            [settings.seed],
+            cell,
+            xs,
+            lengths,
+        )
 
     if not isinstance(model, Recurrent):
         return [subject(model, xs)]

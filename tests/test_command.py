@@ -15,9 +15,25 @@ FASHION = Path("/usr/share/datasets/fashion-mnist/t10k-images-idx3-ubyte.gz")
 
 @pytest.mark.slow
 def test_a_run_with_every_figure_and_its_redrawing(command):
-    out = command(f"{SMALL} --length 20 --depth 4 --sequences 2 --why paths time-scales directions lyapunov inputs weights")
-    assert all(word in out for word in ("Through time, 20 steps", "Through depth, 4 layers", "verdict", "horizon", "runs/flow"))
-    names = ("flow_time", "flow_depth", "paths_time", "paths_depth", "gates", "time_scales", "directions", "lyapunov", "inputs", "weights")
+    out = command(
+        f"{SMALL} --length 20 --depth 4 --sequences 2 --why paths time-scales directions lyapunov inputs weights"
+    )
+    assert all(
+        word in out
+        for word in ("Through time, 20 steps", "Through depth, 4 layers", "verdict", "horizon", "runs/flow")
+    )
+    names = (
+        "flow_time",
+        "flow_depth",
+        "paths_time",
+        "paths_depth",
+        "gates",
+        "time_scales",
+        "directions",
+        "lyapunov",
+        "inputs",
+        "weights",
+    )
     assert all(Path(f"runs/flow/{name}.pdf").read_bytes().startswith(b"%PDF") for name in names)
     before = {name: Path(f"runs/flow/{name}.png").read_bytes() for name in names}
     for name in names:
@@ -32,9 +48,13 @@ def test_a_users_file_and_a_sweep(command, no_figures):
         "def linear(in_features, hidden_features, *, rngs, gain=1.0):\n"
         "    return hw.RNNCell(in_features, hidden_features, activation='identity', gain=gain, rngs=rngs)\n"
     )
-    command("flow --members cells.py:linear --sweep gain=0.1,10 --hidden 3 --length 6 --depth 6 --seeds 2 --norm spectral --dtype float64")
+    command(
+        "flow --members cells.py:linear --sweep gain=0.1,10 --hidden 3 --length 6 --depth 6 --seeds 2 --norm spectral --dtype float64"
+    )
     records = hw.load_run("runs/flow").select(of="all")
-    assert [(record["axis"], record["variant"]) for record in records] == [(a, v) for a in ("time", "depth") for v in ("0.1", "10")]
+    assert [(record["axis"], record["variant"]) for record in records] == [
+        (a, v) for a in ("time", "depth") for v in ("0.1", "10")
+    ]
     assert_decades([record["median"][-1] for record in records], [-6, 6, -6, 6])
 
 

@@ -25,9 +25,16 @@ def run():
 
 def test_each_seed_is_the_model_that_a_user_would_build(run):
     lstm = hw.LSTMCell(2, 4, keep_bias=np.log(12), write_bias=-np.log(12), rngs=nnx.Rngs(6))
-    for member, variant, cell in (("lstm", "long-memory", lstm), (ODD_NAME, "default", flax_gru(2, 4, rngs=nnx.Rngs(6)))):
+    for member, variant, cell in (
+        ("lstm", "long-memory", lstm),
+        (ODD_NAME, "default", flax_gru(2, 4, rngs=nnx.Rngs(6))),
+    ):
         (record,) = run.select(member=member, variant=variant, of="h", path="total")
-        assert_decades(record["log10_norm"][1], hw.gradient_flow(cell, XS, lengths=LENGTHS, of="h", wrt="h").log10_norm, 1e-5)
+        assert_decades(
+            record["log10_norm"][1],
+            hw.gradient_flow(cell, XS, lengths=LENGTHS, of="h", wrt="h").log10_norm,
+            1e-5,
+        )
         assert_close(record["median"], np.median(np.nanmedian(record["log10_norm"], axis=1), axis=0))
     assert run.select(member="lstm")[0]["parameters"] == 4 * 4 * (2 + 4 + 1)
 
@@ -40,9 +47,22 @@ def test_a_run_folder_holds_everything(run, tmp_path):
 
     rows = list(csv.DictReader((tmp_path / "run/flow.csv").read_text().splitlines()))
     assert {row["member"] for row in rows} == {"lstm", f"'{ODD_NAME}"}
-    wanted = {"member": "lstm", "variant": "default", "axis": "time", "seed": "7", "of": "all", "wrt": "all", "path": "total", "norm": "rms", "lag": "12", "resolved": "true"}
+    wanted = {
+        "member": "lstm",
+        "variant": "default",
+        "axis": "time",
+        "seed": "7",
+        "of": "all",
+        "wrt": "all",
+        "path": "total",
+        "norm": "rms",
+        "lag": "12",
+        "resolved": "true",
+    }
     (row,) = (row for row in rows if row.items() >= wanted.items())
-    assert float(row["log10_norm"]) == pytest.approx(np.nanmedian(run.select(of="all")[0]["log10_norm"][2, :, 12]))
+    assert float(row["log10_norm"]) == pytest.approx(
+        np.nanmedian(run.select(of="all")[0]["log10_norm"][2, :, 12])
+    )
 
 
 def test_a_run_is_kept_unless_overwritten_and_a_failed_save_loses_nothing(run, tmp_path):
@@ -57,7 +77,13 @@ def test_a_run_is_kept_unless_overwritten_and_a_failed_save_loses_nothing(run, t
         broken.save(tmp_path, overwrite=True)
     assert hw.load_run(tmp_path).notes == run.notes
     assert hw.load_run(other.save(tmp_path, overwrite=True)).notes == ["other"]
-    assert {path.name for path in tmp_path.iterdir()} == {"run.json", "arrays.npz", "flow.csv", "summary.csv", "notes.txt"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "run.json",
+        "arrays.npz",
+        "flow.csv",
+        "summary.csv",
+        "notes.txt",
+    }
 
 
 @pytest.mark.parametrize(
@@ -80,7 +106,10 @@ def test_a_plot_draws_the_medians_on_the_given_axes_and_keeps_names_as_text(run)
     figure = Figure()
     ax = hw.plots.plot_flow(run, figure.add_subplot(), of="all")
     figure.draw_without_rendering()
-    assert_close([line.get_ydata() for line in ax.lines], [record["median"] for record in run.select(of="all", variant="default")])
+    assert_close(
+        [line.get_ydata() for line in ax.lines],
+        [record["median"] for record in run.select(of="all", variant="default")],
+    )
     assert [text.get_text().replace("\\$", "$") for text in ax.get_legend().get_texts()] == ["lstm", ODD_NAME]
     assert "whole state, total path" in ax.get_title()
     assert "rms" in ax.get_ylabel()
@@ -89,7 +118,9 @@ def test_a_plot_draws_the_medians_on_the_given_axes_and_keeps_names_as_text(run)
 def test_an_overflow_is_reported_and_the_other_results_stay():
     options = {"activation": "identity", "recurrent_kernel_init": "identity", "kernel_init": "identity"}
     with pytest.warns(hw.PrecisionWarning, match="overflows, first at step 9"):
-        run = hw.compare(["rnn"], np.ones((12, 1)), hidden=1, seeds=1, options=options, sweep={"gain": [0.1, 2**16]})
+        run = hw.compare(
+            ["rnn"], np.ones((12, 1)), hidden=1, seeds=1, options=options, sweep={"gain": [0.1, 2**16]}
+        )
     calm, wild = run.select(of="h", path="total")
     assert (calm["variant"], calm["verdict"], wild["verdict"]) == ("0.1", "vanishes", "overflows")
     assert calm["decay_rate"] == pytest.approx(-1)

@@ -63,7 +63,11 @@ def test_the_cell_of_task_2a_reads_its_input_alone():
 )
 def test_the_papers_weight_counts(weights, inputs, blocks, size, biased, output_layer):
     options = {"forget_gate": True, "feedback": "cells"} if weights == 424 else {}
-    cell = nnx.eval_shape(lambda: hw.LSTM1997Cell(inputs, blocks * size, cells_per_block=size, biased=biased, rngs=nnx.Rngs(0), **options))
+    cell = nnx.eval_shape(
+        lambda: hw.LSTM1997Cell(
+            inputs, blocks * size, cells_per_block=size, biased=biased, rngs=nnx.Rngs(0), **options
+        )
+    )
     assert count(cell) + output_layer == weights
 
 
@@ -83,7 +87,10 @@ def test_general_members_reduce_to_special_ones(general, special, pinned):
     large = hw.make_cell(general, 3, 4, recurrent_kernel_init="zeros", rngs=nnx.Rngs(0))
     for name in ("input_kernel", "state_kernel", "bias"):
         own = small.affine.split(getattr(small.affine, name)[...])
-        fixed = {unit: np.full(own["candidate"].shape, (name == "bias") * (200 * value - 100.0)) for unit, value in pinned.items()}
+        fixed = {
+            unit: np.full(own["candidate"].shape, (name == "bias") * (200 * value - 100.0))
+            for unit, value in pinned.items()
+        }
         getattr(large.affine, name)[...] = np.concatenate([(own | fixed)[unit] for unit in large.units], -1)
     assert_close(hw.unroll(large, normal(6, 3)), hw.unroll(small, normal(6, 3)))
 
@@ -98,7 +105,14 @@ def test_defaults_are_orthogonal_for_each_gate_with_a_keep_bias_of_one(member):
 
 
 def test_initialisers_and_chrono():
-    cell = hw.LSTMCell(3, 4, recurrent_kernel_init="identity", kernel_init=(0.1, 0.2), output_bias=[1, 2, 3, 4], rngs=nnx.Rngs(0))
+    cell = hw.LSTMCell(
+        3,
+        4,
+        recurrent_kernel_init="identity",
+        kernel_init=(0.1, 0.2),
+        output_bias=[1, 2, 3, 4],
+        rngs=nnx.Rngs(0),
+    )
     assert_close(cell.affine.state_kernel[...], np.tile(np.eye(4), 4))
     assert 0.1 <= cell.affine.input_kernel[...].min() < cell.affine.input_kernel[...].max() <= 0.2
     assert_close(cell.affine.bias[12:], np.arange(1, 5))
@@ -120,7 +134,15 @@ def test_higher_derivatives_of_the_activations_at_zero():
     assert jax.grad(jax.grad(jax.grad(hw.sigmoid)))(0.0) == pytest.approx(-1 / 8)
 
 
-@pytest.mark.parametrize(("name", "function"), [("relu", lambda a: np.maximum(a, 0)), ("identity", lambda a: a), ("logistic", reference.sigma), (jnp.sin, np.sin)])
+@pytest.mark.parametrize(
+    ("name", "function"),
+    [
+        ("relu", lambda a: np.maximum(a, 0)),
+        ("identity", lambda a: a),
+        ("logistic", reference.sigma),
+        (jnp.sin, np.sin),
+    ],
+)
 def test_activations(name, function):
     cell = hw.RNNCell(4, 4, kernel_init="identity", activation=name, rngs=nnx.Rngs(0))
     assert_close(cell(jnp.zeros(4), normal(4))[1], function(normal(4)))

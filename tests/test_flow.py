@@ -20,15 +20,23 @@ def linear_cell(gain, width=4):
     return hw.RNNCell(1, width, activation="identity", gain=gain, rngs=nnx.Rngs(0))
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 10)) for seed in range(20)])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 10)) for seed in range(20)]
+)
 def test_drawn_members_sizes_and_blocks_agree_with_the_reference(seed):
     random, member = np.random.default_rng(seed), hw.MEMBERS[seed % 10]
     features, hidden, steps = map(int, random.integers([1, 1, 5], [5, 7, 40]))
     cell, xs = random_cell(member, features, hidden, seed), normal(2, steps, features, seed=seed)
     parts = [None, *jax.tree.leaves(cell.parts)]
-    block = {"of": random.choice(parts), "wrt": random.choice(parts), "norm": str(random.choice(["rms", "frobenius", "spectral"]))}
+    block = {
+        "of": random.choice(parts),
+        "wrt": random.choice(parts),
+        "norm": str(random.choice(["rms", "frobenius", "spectral"])),
+    }
     short = int(random.integers(steps))
-    flow = hw.gradient_flow(cell, xs, lengths=np.array([steps, short]), method="exact" if seed % 3 else "jacfwd", **block)
+    flow = hw.gradient_flow(
+        cell, xs, lengths=np.array([steps, short]), method="exact" if seed % 3 else "jacfwd", **block
+    )
     assert_decades(flow.log10_norm[0], expected_flow(member, cell, xs[0], **block))
     assert_decades(flow.log10_norm[1, : short + 1], expected_flow(member, cell, xs[1, :short], **block))
     assert np.isnan(flow.log10_norm[1, short + 1 :]).all()
@@ -52,7 +60,9 @@ def test_steps_that_do_not_commute_agree_across_sweep_jacfwd_and_finite_differen
         assert_decades(flow.log10_norm[-1], np.log10(np.linalg.norm(differences)), 1e-5)
 
 
-@pytest.mark.parametrize(("gain", "verdict", "horizon"), [(0.5, "vanishes", 10), (1.0, "holds", None), (2.0, "explodes", None)])
+@pytest.mark.parametrize(
+    ("gain", "verdict", "horizon"), [(0.5, "vanishes", 10), (1.0, "holds", None), (2.0, "explodes", None)]
+)
 def test_a_scaled_orthogonal_matrix_gives_its_gain_to_the_lag(gain, verdict, horizon):
     flow = hw.gradient_flow(linear_cell(gain), np.zeros((10_000, 1)))
     assert_decades(flow.log10_norm, np.log10(gain) * np.arange(10_001), 2e-3)
@@ -63,7 +73,9 @@ def test_a_scaled_orthogonal_matrix_gives_its_gain_to_the_lag(gain, verdict, hor
 @pytest.mark.parametrize("path", ["total", "highway"])
 @pytest.mark.parametrize(("bias", "dtype"), [(1.0, "float32"), (-3.0, "float32"), (6.5, "bfloat16")])
 def test_a_forget_bias_gives_its_sigmoid_to_the_lag(bias, dtype, path):
-    cell = hw.LSTMCell(1, 3, keep_bias=bias, kernel_init="zeros", gain=0, dtype=dtype, param_dtype=dtype, rngs=nnx.Rngs(0))
+    cell = hw.LSTMCell(
+        1, 3, keep_bias=bias, kernel_init="zeros", gain=0, dtype=dtype, param_dtype=dtype, rngs=nnx.Rngs(0)
+    )
     flow = hw.gradient_flow(cell, normal(1000, 1), of="c", wrt="c", path=path)
     assert_decades(flow.log10_norm, np.log10(reference.sigma(bias)) * np.arange(1001))
 
@@ -119,7 +131,9 @@ def test_a_second_call_traces_nothing(monkeypatch):
 def test_flows_work_under_jit_vmap_and_grad(norm):
     def last(gain):
         cell = linear_cell(gain)
-        return hw.gradient_flow(cell, jnp.zeros((2, 300, 1)), lengths=jnp.array([300, 5]), norm=norm).log10_norm[0, -1]
+        return hw.gradient_flow(
+            cell, jnp.zeros((2, 300, 1)), lengths=jnp.array([300, 5]), norm=norm
+        ).log10_norm[0, -1]
 
     gains = np.array([0.5, 1.0, 3.0], np.float32)
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(last)))(gains)
@@ -176,7 +190,11 @@ def test_bad_arguments(xs, options, message):
 
 @pytest.mark.parametrize(
     ("size", "options", "message"),
-    [(None, {}, "needs carry="), (2, {"path": "detour"}, "follows the rule"), (10**6, {}, "GB.*method='sketch'")],
+    [
+        (None, {}, "needs carry="),
+        (2, {"path": "detour"}, "follows the rule"),
+        (10**6, {}, "GB.*method='sketch'"),
+    ],
 )
 def test_bad_plain_steps(size, options, message):
     with pytest.raises(ValueError, match=message):

@@ -24,7 +24,11 @@ def test_inside_nnx_drivers(member):
 
 
 def test_inside_linen(member):
-    model = linen.RNN(hw.LinenCell(member, 4, {"kernel_init": (-1, 1), "recurrent_kernel_init": (-1, 1), "bias_init": (-1, 1)}))
+    model = linen.RNN(
+        hw.LinenCell(
+            member, 4, {"kernel_init": (-1, 1), "recurrent_kernel_init": (-1, 1), "bias_init": (-1, 1)}
+        )
+    )
     ys, variables = model.init_with_output(jax.random.key(0), XS)
     cell = random_cell(member)
     state = nnx.state(cell)
@@ -44,7 +48,9 @@ def test_first_and_second_derivatives_closed_over_or_passed_in(member, x64):
         return jax.vmap(lambda xs: hw.unroll(along(t), xs)[1])(XS).sum()
 
     def expected(t):
-        states = reference.run(member, [along(t)] * 5, jax.tree.leaves(cell.initialize_carry((2, 3))), XS.swapaxes(0, 1))
+        states = reference.run(
+            member, [along(t)] * 5, jax.tree.leaves(cell.initialize_carry((2, 3))), XS.swapaxes(0, 1)
+        )
         return sum(state[min(1, len(state) - 1)].sum() for state in states[1:])
 
     first, second = jax.jit(lambda t: jax.jvp(jax.grad(value), (t,), (1.0,)))(0.0)
@@ -84,7 +90,13 @@ def test_dtypes(member, dtype, tolerance):
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("LSTMCell", {}), ("OptimizedLSTMCell", {}), ("GRUCell", {}), ("SimpleCell", {}), ("SimpleCell", {"residual": True, "activation_fn": jax.nn.relu})],
+    [
+        ("LSTMCell", {}),
+        ("OptimizedLSTMCell", {}),
+        ("GRUCell", {}),
+        ("SimpleCell", {}),
+        ("SimpleCell", {"residual": True, "activation_fn": jax.nn.relu}),
+    ],
 )
 def test_flax_cells_of_nnx_and_linen(kind, options):
     theirs = nnx.RNN(scrambled(getattr(nnx, kind)(3, 4, rngs=nnx.Rngs(0), **options)), return_carry=True)

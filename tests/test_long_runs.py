@@ -15,12 +15,19 @@ import highways as hw
 pytestmark = pytest.mark.slow
 TRAIN = "train --task adding-2016 --lag 8 --members gru --hidden 4 --seeds 3 --budget 640 --check-every 16 --flow-points 2"
 FLOW = "flow --members gru --hidden 3 --seeds 3 --length 9 --axes time"
-WITHOUT_FIGURES = "import highways.plots, highways.cli; highways.plots.save_figures = print; exit(highways.cli.main())"
+WITHOUT_FIGURES = (
+    "import highways.plots, highways.cli; highways.plots.save_figures = print; exit(highways.cli.main())"
+)
 
 
 def start(line, **environment):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | environment
-    return subprocess.Popen([sys.executable, "-c", WITHOUT_FIGURES, *line.split()], env=environment, stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        [sys.executable, "-c", WITHOUT_FIGURES, *line.split()],
+        env=environment,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
 
 
 def finish(*processes):
@@ -65,14 +72,19 @@ def test_four_devices(plain, tmp_path):
     finish(start(f"{FLOW} --out {tmp_path}/flow", JAX_NUM_CPU_DEVICES="4"))
     assert hw.load_run(tmp_path / "train").environment["device"]["count"] == 4
     assert_close(numbers(tmp_path / "train"), plain, 1e-3)
-    assert_close(numbers(tmp_path / "flow"), [record.arrays for record in hw.compare("gru", hidden=3, seeds=3, length=9, axes="time").records])
+    assert_close(
+        numbers(tmp_path / "flow"),
+        [record.arrays for record in hw.compare("gru", hidden=3, seeds=3, length=9, axes="time").records],
+    )
 
 
 def test_two_hosts_of_which_one_writes(plain, tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         cluster = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
-    printed = finish(*(start(f"{TRAIN} --out {tmp_path}/{host}", JAX_PROCESS_ID=host, **cluster) for host in "01"))
+    printed = finish(
+        *(start(f"{TRAIN} --out {tmp_path}/{host}", JAX_PROCESS_ID=host, **cluster) for host in "01")
+    )
     assert ["baseline" in text for text in printed] == [True, False]
     assert [path.name for path in tmp_path.iterdir()] == ["0"]
     assert hw.load_run(tmp_path / "0").environment["device"]["count"] == 2

@@ -29,9 +29,13 @@ def test_lengths_masks_resets_and_reverse_together(member):
     live = MASK & (np.arange(6) < LENGTHS[..., None])
     reverse = hw.MEMBERS.index(member) % 2 == 0
     padded = np.where(live[..., None], xs, np.nan)
-    carry, ys = hw.unroll(cell, padded, carry=first, lengths=LENGTHS, mask=MASK, resets=RESETS, reverse=reverse)
+    carry, ys = hw.unroll(
+        cell, padded, carry=first, lengths=LENGTHS, mask=MASK, resets=RESETS, reverse=reverse
+    )
     for at in np.ndindex(2, 2):
-        expected = by_loop(member, cell, xs[at], [part[at] for part in jax.tree.leaves(first)], live[at], RESETS[at], reverse)
+        expected = by_loop(
+            member, cell, xs[at], [part[at] for part in jax.tree.leaves(first)], live[at], RESETS[at], reverse
+        )
         assert_close(([part[at] for part in jax.tree.leaves(carry)], ys[at]), expected)
 
 
@@ -39,7 +43,9 @@ def test_lengths_masks_resets_and_reverse_together(member):
 def test_time_major_and_remat_change_nothing(reverse, remat):
     cell, xs = random_cell("lstm"), normal(2, 2, 6, 3)
     first = np.moveaxis(xs, 2, 0), np.moveaxis(MASK, 2, 0), np.moveaxis(RESETS, 2, 0)
-    carry, ys = hw.unroll(cell, first[0], mask=first[1], resets=first[2], time_major=True, reverse=reverse, remat=remat)
+    carry, ys = hw.unroll(
+        cell, first[0], mask=first[1], resets=first[2], time_major=True, reverse=reverse, remat=remat
+    )
     for at in np.ndindex(2, 2):
         expected = by_loop("lstm", cell, xs[at], [np.zeros(4)] * 2, MASK[at], RESETS[at], reverse)
         assert_close(([part[at] for part in carry], ys[:, *at]), expected)
@@ -61,7 +67,10 @@ def test_remat_has_the_same_gradient_and_stores_about_the_root_of_t():
 def test_padding_never_reaches_a_gradient(member):
     cell, xs, lengths = random_cell(member), normal(3, 5, 3), np.array([5, 2, 0])
     gradient = jax.jit(jax.grad(lambda cell, xs: hw.unroll(cell, xs, lengths=lengths)[1].sum(), (0, 1)))
-    zero, *others = (gradient(cell, np.where((np.arange(5) < lengths[:, None])[..., None], xs, np.float32(pad))) for pad in (0, np.nan, np.inf))
+    zero, *others = (
+        gradient(cell, np.where((np.arange(5) < lengths[:, None])[..., None], xs, np.float32(pad)))
+        for pad in (0, np.nan, np.inf)
+    )
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(zero))
     assert_close(others, [zero, zero], 0)
 
@@ -74,18 +83,26 @@ def test_a_padded_stacked_bidirectional_network_equals_its_unpadded_cells(member
         own, flags = xs[b, :length], np.ones(length, bool)
         for pair in (cells[:2], cells[2:]):
             zeros = jax.tree.leaves(jax.device_get(pair[0].initialize_carry((3,))))
-            own = np.concatenate([by_loop(member, cell, own, zeros, flags, ~flags, i)[1] for i, cell in enumerate(pair)], -1)
+            own = np.concatenate(
+                [by_loop(member, cell, own, zeros, flags, ~flags, i)[1] for i, cell in enumerate(pair)], -1
+            )
         assert_close(ys[b], np.pad(own, [(0, 5 - length), (0, 0)]))
         assert_close(model.final_representation(carry)[b], np.r_[own[-1, :4], own[0, 4:]])
 
 
 def test_nothing_crosses_a_reset_in_either_direction():
-    model, xs = scrambled(hw.make_recurrent("gru", 3, 4, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0))), normal(6, 3)
+    model, xs = (
+        scrambled(hw.make_recurrent("gru", 3, 4, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0))),
+        normal(6, 3),
+    )
     assert_close(model(xs, resets=np.arange(6) == 3)[1], np.concatenate([model(xs[:3])[1], model(xs[3:])[1]]))
 
 
 def test_a_stack_streams_as_a_cell_and_is_measured_whole():
-    model, xs = scrambled(hw.make_recurrent("lstm", 3, 4, num_layers=2, proj_features=2, rngs=nnx.Rngs(0))), normal(5, 3)
+    model, xs = (
+        scrambled(hw.make_recurrent("lstm", 3, 4, num_layers=2, proj_features=2, rngs=nnx.Rngs(0))),
+        normal(5, 3),
+    )
     cell = model.as_cell()
     carry = cell.initialize_carry((3,))
     for x in xs:
@@ -99,7 +116,10 @@ def test_a_stack_streams_as_a_cell_and_is_measured_whole():
 
 def test_dropout_acts_between_layers_and_only_with_rngs():
     options = {"activation": "identity", "kernel_init": "identity", "recurrent_kernel_init": "zeros"}
-    model, xs = hw.make_recurrent("rnn", 50, 50, num_layers=2, dropout=0.3, rngs=nnx.Rngs(0), **options), np.ones((200, 50))
+    model, xs = (
+        hw.make_recurrent("rnn", 50, 50, num_layers=2, dropout=0.3, rngs=nnx.Rngs(0), **options),
+        np.ones((200, 50)),
+    )
     assert_close(model(xs)[1], xs)
     ys = np.asarray(model(xs, rngs=nnx.Rngs(1))[1])
     assert_close(np.unique(ys), np.array([0, 1 / 0.7]))
@@ -107,7 +127,10 @@ def test_dropout_acts_between_layers_and_only_with_rngs():
 
 
 def test_through_depth_follows_the_equations(member):
-    net, x = scrambled(hw.make_stack(member, 4, 5, recurrent_kernel_init="zeros", rngs=nnx.Rngs(0))), normal(4)
+    net, x = (
+        scrambled(hw.make_stack(member, 4, 5, recurrent_kernel_init="zeros", rngs=nnx.Rngs(0))),
+        normal(4),
+    )
     graph, weights = nnx.split(net.layers)
     layers = [nnx.merge(graph, jax.tree.map(lambda a, i=i: np.asarray(a)[i], weights)) for i in range(5)]
     first = [x, np.zeros(4), np.zeros(8)][: len(jax.tree.leaves(net.parts))]
@@ -121,7 +144,9 @@ def test_connections_follow_the_rule(kind):
     layer, x = scrambled(hw.Connection(kind, jnp.sin, 4, rngs=nnx.Rngs(0))), normal(2, 4)
     keep = write = 1
     if kind != "resnet":
-        gates = reference.sigma(layer.gates.bias[...] + (0 if kind == "highway-scalar" else x @ layer.gates.input_kernel[...]))
+        gates = reference.sigma(
+            layer.gates.bias[...] + (0 if kind == "highway-scalar" else x @ layer.gates.input_kernel[...])
+        )
         write, keep = np.split(gates, 2, -1) if kind == "highway" else (1 - gates, gates)
     assert_close(layer(x), keep * x + write * np.sin(x))
 
@@ -134,7 +159,11 @@ def test_connections_follow_the_rule(kind):
     ],
 )
 def test_depth_flow_measures_a_stack_around_any_module(make, shape):
-    net = hw.Stack(lambda rngs: hw.Connection("highway", make(rngs), 2, num_feature_axes=len(shape), rngs=rngs), 3, rngs=nnx.Rngs(0))
+    net = hw.Stack(
+        lambda rngs: hw.Connection("highway", make(rngs), 2, num_feature_axes=len(shape), rngs=rngs),
+        3,
+        rngs=nnx.Rngs(0),
+    )
     x = normal(2, *shape)
     expected = np.log10(np.linalg.norm(np.ravel(jax.jacrev(net)(x[1]))))
     assert_decades(hw.depth_flow(net, x, norm="frobenius").log10_norm[1, -1], expected)
@@ -145,8 +174,13 @@ def test_programs_do_not_grow_with_steps_or_layers(member):
         return str(jax.make_jaxpr(function)(*arguments)).count(" = ")
 
     cell = random_cell(member)
-    assert lines(lambda xs: hw.unroll(cell, xs), normal(100, 3)) == lines(lambda xs: hw.unroll(cell, xs), normal(10_000, 3))
-    nets = [nnx.eval_shape(lambda depth=depth: hw.make_stack(member, 4, depth, rngs=nnx.Rngs(0))) for depth in (10, 1000)]
+    assert lines(lambda xs: hw.unroll(cell, xs), normal(100, 3)) == lines(
+        lambda xs: hw.unroll(cell, xs), normal(10_000, 3)
+    )
+    nets = [
+        nnx.eval_shape(lambda depth=depth: hw.make_stack(member, 4, depth, rngs=nnx.Rngs(0)))
+        for depth in (10, 1000)
+    ]
     assert len({lines(lambda net, x: net(x), net, normal(4)) for net in nets}) == 1
 
 

@@ -13,7 +13,11 @@ from flax import nnx
 import highways as hw
 
 ROOT = Path(__file__).parent.parent
-PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in path.read_text(encoding="utf-8")]
+PAGES = [
+    path
+    for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in path.read_text(encoding="utf-8")
+]
 MAY_IMPORT = {
     "family": set(),
     "probes": set(),
@@ -39,8 +43,14 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_imports_run_one_way(package):
-    nodes = [node for path in ROOT.glob(f"highways/{package}/*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
-    names = [f"{node.module}.{node.names[0].name}".split(".") for node in nodes if isinstance(node, ast.ImportFrom)]
+    nodes = [
+        node
+        for path in ROOT.glob(f"highways/{package}/*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+    ]
+    names = [
+        f"{node.module}.{node.names[0].name}".split(".") for node in nodes if isinstance(node, ast.ImportFrom)
+    ]
     assert {name[1] for name in names if name[0] == "highways"} == MAY_IMPORT[package] | {package}
 
 
@@ -53,4 +63,6 @@ def test_export_for_cuda_and_tpu(member):
         cell, stack = jax.tree.unflatten(structure, weights)
         return hw.unroll(cell, xs)[1], stack(xs), hw.gradient_flow(cell, xs).log10_norm
 
-    assert jax.export.export(jax.jit(everything), platforms=("cuda", "tpu"))(weights, normal(5, 3)).platforms == ("cuda", "tpu")
+    assert jax.export.export(jax.jit(everything), platforms=("cuda", "tpu"))(
+        weights, normal(5, 3)
+    ).platforms == ("cuda", "tpu")

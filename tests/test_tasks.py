@@ -43,7 +43,9 @@ def test_reber_strings_are_accepted_and_their_targets_are_the_legal_symbols():
     for string, legal in zip(strings[:40], targets, strict=False):
         for t in range(len(string) - 1):
             assert legal[t].tolist() == [can_go_on(string[: t + 1] + symbol) for symbol in "BTPSXVE"]
-    assert task.baseline == pytest.approx(entropy_of_sets(targets[np.arange(xs.shape[1]) < lengths[:, None]]), rel=0.01)
+    assert task.baseline == pytest.approx(
+        entropy_of_sets(targets[np.arange(xs.shape[1]) < lengths[:, None]]), rel=0.01
+    )
 
 
 def test_the_continual_grammar_goes_on_across_stretches():
@@ -75,7 +77,9 @@ def test_distractor():
     assert set(xs[:, 2:22].ravel()) == set(range(4, 54))
     assert ((xs < 2).sum(axis=1) == 1).all()
     extra = lengths - 23
-    assert_close((extra.min(), extra.mean() / 9, np.mean(extra == 0) / 0.1, 2 * targets.mean()), (0, 1, 1, 1), 0.06)
+    assert_close(
+        (extra.min(), extra.mean() / 9, np.mean(extra == 0) / 0.1, 2 * targets.mean()), (0, 1, 1, 1), 0.06
+    )
 
 
 @pytest.mark.parametrize("kind", "abc")
@@ -83,7 +87,11 @@ def test_two_sequence(kind):
     task, (xs, targets, lengths, truth) = drawn(f"3{kind}")
     first = (truth < 0.5 if kind == "c" else targets == 1)[:, 0]
     assert set(lengths) == set(range(100, 111))
-    noise = np.var(xs[:, :3, 0] - np.where(first, 1, -1)[:, None]), np.var(xs[:, 3:]), np.var(targets - truth) if kind == "c" else 0.1
+    noise = (
+        np.var(xs[:, :3, 0] - np.where(first, 1, -1)[:, None]),
+        np.var(xs[:, 3:]),
+        np.var(targets - truth) if kind == "c" else 0.1,
+    )
     assert_close(noise, (0.2 * (kind == "b"), 0.2, 0.1), 0.007)
     assert task.baseline == pytest.approx(targets.var(), rel=0.05)
 
@@ -103,7 +111,9 @@ def test_marked_pairs(name):
     assert task.baseline == pytest.approx(targets.var(), rel=0.02)
 
 
-@pytest.mark.parametrize(("name", "ranges"), [("6a", [(10, 20), (50, 60)]), ("6b", [(10, 20), (33, 43), (66, 76)])])
+@pytest.mark.parametrize(
+    ("name", "ranges"), [("6a", [(10, 20), (50, 60)]), ("6b", [(10, 20), (33, 43), (66, 76)])]
+)
 def test_temporal_order(name, ranges):
     task, (xs, targets, lengths, _) = drawn(name)
     positions = np.nonzero(xs >= 6)[1].reshape(len(xs), -1) + 1
@@ -128,18 +138,28 @@ def test_todays_adding_and_copy():
 
 def test_scores():
     example = hw.Example(np.zeros(3), np.array([0, 1, 1]), 2)
-    score = hw.make_task("2a", lag=2).score(np.log([[0.5, 0.25, 0.25], [0.6, 0.3, 0.1], [np.nan] * 3]), example)
+    score = hw.make_task("2a", lag=2).score(
+        np.log([[0.5, 0.25, 0.25], [0.6, 0.3, 0.1], [np.nan] * 3]), example
+    )
     assert_close(score, (-np.log(0.5 * 0.3), 2, 1, 0.7))
     adding = hw.make_task("adding-1997")
-    assert [adding.score(np.array([y]), hw.Example(None, np.array([0.5]))).wrong for y in (0.53, 0.55, np.nan)] == [0, 1, 1]
+    assert [
+        adding.score(np.array([y]), hw.Example(None, np.array([0.5]))).wrong for y in (0.53, 0.55, np.nan)
+    ] == [0, 1, 1]
 
 
 def write_idx(path, array, zipped=False):
-    content = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.astype(np.uint8).tobytes()
+    content = (
+        bytes([0, 0, 8, array.ndim])
+        + np.array(array.shape, ">u4").tobytes()
+        + array.astype(np.uint8).tobytes()
+    )
     Path(path).write_bytes(gzip.compress(content) if zipped else content)
 
 
-@pytest.mark.parametrize(("name", "shape", "zipped"), [("pixels", (6, 1), False), ("rows", (2, 3), True), ("flat", (6,), True)])
+@pytest.mark.parametrize(
+    ("name", "shape", "zipped"), [("pixels", (6, 1), False), ("rows", (2, 3), True), ("flat", (6,), True)]
+)
 def test_images(tmp_path, name, shape, zipped):
     images = np.arange(10)[:, None, None] * 10 + np.arange(6).reshape(2, 3)
     for part, rows in (("train", slice(0, 7)), ("t10k", slice(7, 10))):
@@ -155,10 +175,14 @@ def test_text_as_windows_saves_it_is_the_same_text(tmp_path):
     text = "café au lait\n" * 30
     (tmp_path / "clean.txt").write_bytes(text.encode())
     (tmp_path / "windows.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    (clean, first), (windows, second) = (drawn("text", 20, data=tmp_path / name, lag=5) for name in ("clean.txt", "windows.txt"))
+    (clean, first), (windows, second) = (
+        drawn("text", 20, data=tmp_path / name, lag=5) for name in ("clean.txt", "windows.txt")
+    )
     assert_close((first, clean.held_out, clean.baseline), (second, windows.held_out, windows.baseline), 0)
     alphabet = sorted(set(text))
-    assert all("".join(alphabet[i] for i in (x[0], *y)) in text for x, y in zip(first.xs, first.targets, strict=True))
+    assert all(
+        "".join(alphabet[i] for i in (x[0], *y)) in text for x, y in zip(first.xs, first.targets, strict=True)
+    )
 
 
 def test_a_users_arrays_keep_their_pairs_and_hold_a_tenth_out(tmp_path):

@@ -41,7 +41,11 @@ def by_autodiff(recipe, weights, example, cut, objective):
 
 
 def batch_gradient(recipe, weights, batch, cut, objective):
-    return jax.jit(jax.value_and_grad(lambda w: jax.vmap(lambda one: by_autodiff(recipe, w, one, cut, objective))(batch).sum()))(weights)
+    return jax.jit(
+        jax.value_and_grad(
+            lambda w: jax.vmap(lambda one: by_autodiff(recipe, w, one, cut, objective))(batch).sum()
+        )
+    )(weights)
 
 
 def feedback_stopped(t, carry):
@@ -53,17 +57,36 @@ def feedback_stopped(t, carry):
     [
         ("adding-1997", "lstm-1997", {"recipe": "paper", "lag": 20}),
         ("noisy", "lstm-1997", {"recipe": "paper", "lag": 5}),
-        ("reber", "lstm-1997", {"hidden": 4, "options": {"forget_gate": True, "cells_per_block": 2, "feedback": "cells", "biased": "gates"}}),
+        (
+            "reber",
+            "lstm-1997",
+            {
+                "hidden": 4,
+                "options": {
+                    "forget_gate": True,
+                    "cells_per_block": 2,
+                    "feedback": "cells",
+                    "biased": "gates",
+                },
+            },
+        ),
         ("temporal-order-a", "lstm", {"hidden": 3, "lag": 20}),
     ],
 )
 def test_the_trace_rule_is_autodiff_with_the_feedback_stopped(name, member, settings):
     recipe = recipe_for(name, member, rule="1997", **settings)
-    weights, batch = nnx.state(scrambled(recipe.build(0))), jax.jit(lambda key: recipe.task.draw(key, 3)[0])(jax.random.key(0))
+    weights, batch = (
+        nnx.state(scrambled(recipe.build(0))),
+        jax.jit(lambda key: recipe.task.draw(key, 3)[0])(jax.random.key(0)),
+    )
     with jax.enable_x64(True):
-        weights, batch = jax.tree.map(lambda a: np.asarray(a, np.float64 if a.dtype.kind == "f" else a.dtype), (weights, batch))
+        weights, batch = jax.tree.map(
+            lambda a: np.asarray(a, np.float64 if a.dtype.kind == "f" else a.dtype), (weights, batch)
+        )
         found = jax.jit(lambda: descent.by_traces(recipe, weights, batch, None, recipe.task.losses)[:2])()
-        assert_close(found, batch_gradient(recipe, weights, batch, feedback_stopped, recipe.task.losses), 1e-12)
+        assert_close(
+            found, batch_gradient(recipe, weights, batch, feedback_stopped, recipe.task.losses), 1e-12
+        )
 
 
 @pytest.mark.parametrize(("name", "lag"), [("adding-1997", 20), ("reber", None)])
@@ -84,9 +107,17 @@ def test_the_papers_recipe_descends_half_the_squared_error_one_sequence_at_a_tim
     learner = loop.make_learner(recipe)
     seed = loop.first_state(recipe, learner, 3)._replace(weights=nnx.state(scrambled(recipe.build(0))))
     cut, weights = feedback_stopped if rule == "1997" else lambda t, carry: carry, seed.weights
-    slope = jax.jit(jax.grad(lambda w, one: by_autodiff(recipe, w, one, cut, lambda y, d: jnp.sum((jax.nn.sigmoid(y) - d) ** 2) / 2)))
+    slope = jax.jit(
+        jax.grad(
+            lambda w, one: by_autodiff(
+                recipe, w, one, cut, lambda y, d: jnp.sum((jax.nn.sigmoid(y) - d) ** 2) / 2
+            )
+        )
+    )
     for index in range(3):
-        weights = jax.tree.map(lambda w, g: w - 0.5 * g, weights, slope(weights, recipe.task.sample(seed.key(0, index))))
+        weights = jax.tree.map(
+            lambda w, g: w - 0.5 * g, weights, slope(weights, recipe.task.sample(seed.key(0, index)))
+        )
     assert_close(jax.jit(learner.advance)(seed, recipe.task, 0, 3)[0].weights, weights)
 
 
@@ -106,16 +137,24 @@ def test_the_stopping_rule_waits_for_2000_in_a_row():
 def test_the_trace_rule_needs_no_more_memory_for_a_longer_stream():
     def memory(steps):
         recipe = recipe_for("continual-reber", lag=steps, rule="1997", options={"forget_gate": True})
-        rule, example = TraceRule(recipe.sample), hw.Example(np.zeros(steps, np.int32), np.zeros((steps, 7), np.float32))
+        rule, example = (
+            TraceRule(recipe.sample),
+            hw.Example(np.zeros(steps, np.int32), np.zeros((steps, 7), np.float32)),
+        )
         packed = rule.pack(nnx.state(recipe.build(0)))
-        learn = jax.jit(lambda packed, example: rule.run(packed, rule.start(packed), example, recipe.task.losses, 0.1))
+        learn = jax.jit(
+            lambda packed, example: rule.run(packed, rule.start(packed), example, recipe.task.losses, 0.1)
+        )
         return learn.lower(packed, example).compile().memory_analysis().temp_size_in_bytes
 
     assert memory(100) == memory(100_000)
 
 
 def test_the_papers_nets_have_the_papers_sizes():
-    counts = {name: sum(leaf.size for leaf in jax.tree.leaves(recipe_for(name, recipe="paper").sample)) for name in papers.PAPERS}
+    counts = {
+        name: sum(leaf.size for leaf in jax.tree.leaves(recipe_for(name, recipe="paper").sample))
+        for name in papers.PAPERS
+    }
     assert list(counts.values()) == [276, 10504, 10504, 364, 102, 102, 102, 93, 93, 156, 308, 424]
 
 
@@ -128,16 +167,23 @@ def test_a_stream_of_2000_ends_at_its_first_error(monkeypatch):
     stream = jax.jit(lambda packed: learner._stream(packed, recipe.task, jax.random.key(0), None)[1::2])
 
     # After B comes T or P, and after those B. A net that always answers "T or P" fails at the second symbol.
-    stubborn = packed._replace(output=jnp.zeros_like(packed.output).at[-1].set(np.array([-9, 9, 9, -9, -9, -9, -9.0])))
+    stubborn = packed._replace(
+        output=jnp.zeros_like(packed.output).at[-1].set(np.array([-9, 9, 9, -9, -9, -9, -9.0]))
+    )
     assert stream(stubborn) == (2, False)
     monkeypatch.setattr(learner, "stop", papers.Stop(10, tolerance=2.0))
     assert learner._stream(stubborn, recipe.task, jax.random.key(0), None)[1::2] == (96, True)
 
 
 def test_the_command_trains_and_its_weights_load_and_are_measured(command):
-    out = command("train --task distractor --lag 10 --symbols 4 --members lstm-no-forget --seeds 2 --check-every 160 --out run")
+    out = command(
+        "train --task distractor --lag 10 --symbols 4 --members lstm-no-forget --seeds 2 --check-every 160 --out run"
+    )
     assert "2 of 2" in out
-    assert all(Path("run", name).stat().st_size for name in ("learning.png", "flow_training.pdf", "gates.png", "curves.csv", "flow.csv"))
+    assert all(
+        Path("run", name).stat().st_size
+        for name in ("learning.png", "flow_training.pdf", "gates.png", "curves.csv", "flow.csv")
+    )
     assert Path("run/summary.csv").read_text().startswith("member,seed,solved,sequences")
 
     run, model = hw.load_run("run"), hw.load_model("run", seed=1)
@@ -146,7 +192,10 @@ def test_the_command_trains_and_its_weights_load_and_are_measured(command):
     (learning,) = run.select("learning")
     for row, wrong in zip(run.summary, learning["wrong"], strict=True):
         assert row["sequences"] == 160 * np.argmax(wrong <= 0.01)
-    assert [record["train_step"] for record in run.select()][:: len(run.select()) - 1] == [0, learning["train_step"][-1]]
+    assert [record["train_step"] for record in run.select()][:: len(run.select()) - 1] == [
+        0,
+        learning["train_step"][-1],
+    ]
 
     np.save("ids.npy", examples.xs[:2, :12])
     command("flow --weights run --seed 1 --inputs ids.npy --out flow")
@@ -159,7 +208,9 @@ def echo(lag=3):
         xs = jax.random.normal(key, (lag, 1))
         return hw.Example(xs, xs[0])
 
-    return hw.Task(sample=sample, in_features=1, out_features=1, loss="values", baseline=1.0, lag=lag, budget=320)
+    return hw.Task(
+        sample=sample, in_features=1, out_features=1, loss="values", baseline=1.0, lag=lag, budget=320
+    )
 
 
 def test_a_seed_that_diverges_leaves_the_others_unharmed():
@@ -183,14 +234,20 @@ def test_a_resume_with_other_settings_is_refused_and_loses_nothing(tmp_path):
         hw.train(echo, "rnn", **settings)
     with pytest.raises(ValueError, match=r"rate was 0\.02 and is now 0\.1"):
         hw.train(echo, "rnn", rate=0.1, resume=True, **settings)
-    assert hw.load_run(tmp_path).summary == first.summary == hw.train(echo, "rnn", resume=True, **settings).summary
+    assert (
+        hw.load_run(tmp_path).summary
+        == first.summary
+        == hw.train(echo, "rnn", resume=True, **settings).summary
+    )
 
 
 @slow
 @pytest.mark.filterwarnings("ignore::highways.PrecisionWarning")
 @pytest.mark.parametrize("rule", ["bptt", "1997"])
 def test_an_endless_stream_is_learned(rule):
-    (row,) = hw.train("continual-reber", "lstm", rule=rule, lag=20, seeds=1, budget=1600, test_size=16, flow_points=0).summary
+    (row,) = hw.train(
+        "continual-reber", "lstm", rule=rule, lag=20, seeds=1, budget=1600, test_size=16, flow_points=0
+    ).summary
     assert row["loss"] < row["baseline"] / 3
 
 

@@ -46,7 +46,10 @@ def test_several_layers_need_a_prefix():
     weights = {"model": gru("encoder.rnn.") | gru("decoder.rnn.", seed=9)}
     with pytest.raises(ValueError, match=r"'model\.encoder\.rnn', 'model\.decoder\.rnn'"):
         hw.from_torch(weights)
-    assert_close(hw.from_torch(weights, prefix="decoder").cells[0].affine.state_kernel[...], gru(seed=9)["weight_hh_l0"].T)
+    assert_close(
+        hw.from_torch(weights, prefix="decoder").cells[0].affine.state_kernel[...],
+        gru(seed=9)["weight_hh_l0"].T,
+    )
 
 
 def test_formats_and_precisions_give_one_result(command, no_figures):
@@ -55,7 +58,9 @@ def test_formats_and_precisions_give_one_result(command, no_figures):
     np.savez("double.npz", **{key: value.astype(np.float64) for key, value in weights.items()})
     for name in ("half.safetensors", "double.npz"):
         assert "GRU 'rnn'" in command(f"flow --weights {name} --length 6 --out {name}-run")
-    half, double = (hw.load_run(f"{name}-run").records[0]["log10_norm"] for name in ("half.safetensors", "double.npz"))
+    half, double = (
+        hw.load_run(f"{name}-run").records[0]["log10_norm"] for name in ("half.safetensors", "double.npz")
+    )
     assert_close(half, double, 0)
 
 
@@ -67,7 +72,10 @@ def test_formats_and_precisions_give_one_result(command, no_figures):
         ("--weights model.onnx", ".safetensors, .npz"),
         ("--weights model.npz --prefix lstm", "prefix 'lstm'"),
         ("--weights model.npz --inputs ids.npy", "reads 3 features"),
-        ("--weights model.npz --inputs ids.npy --embedding table", "0 … 4, the rows of table, but the one at (0, 1) is 5"),
+        (
+            "--weights model.npz --inputs ids.npy --embedding table",
+            "0 … 4, the rows of table, but the one at (0, 1) is 5",
+        ),
         ("--weights model.npz --inputs ids.npy --embedding tabel", "Did you mean 'table'"),
         ("--weights model.npz --embedding table", "needs --weights and --inputs"),
     ],

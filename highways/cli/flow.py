@@ -51,7 +51,9 @@ class Flow(FlowSettings):
         from highways.results import check_free
 
         settings = {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(FlowSettings)}
-        settings |= {name: flags.value_of(settings[name]) for name in ("of", "wrt") if isinstance(settings[name], str)}
+        settings |= {
+            name: flags.value_of(settings[name]) for name in ("of", "wrt") if isinstance(settings[name], str)
+        }
         FlowSettings(**settings)
         for flag, needs in _NEEDS.items():
             if getattr(self, flag) and any(getattr(self, other) is None for other in needs):
@@ -68,7 +70,9 @@ class Flow(FlowSettings):
         from highways.probes.result import PrecisionWarning
 
         devices.join_hosts()
-        jax.config.update("jax_traceback_in_locations_limit", 0)  # source locations only slow the compiler down
+        jax.config.update(
+            "jax_traceback_in_locations_limit", 0
+        )  # source locations only slow the compiler down
         members, xs, lengths, notes = self._read()
         with display.progress(devices.is_writer()) as progress, warnings.catch_warnings():
             warnings.simplefilter("ignore", PrecisionWarning)
@@ -92,22 +96,30 @@ class Flow(FlowSettings):
         xs, lengths, table, notes = None, None, None, list[str]()
         if self.weights is not None and (folder := run_folder(self.weights)):
             if self.prefix or self.embedding or self.nonlinearity:
-                raise ValueError(f"{folder} describes its own models, so it takes no --prefix, --embedding or --nonlinearity.")
+                raise ValueError(
+                    f"{folder} describes its own models, so it takes no --prefix, --embedding or --nonlinearity."
+                )
             members, table, notes = inputs.read_trained(folder, self.members, self.seed, self.inputs)
         elif self.weights is not None:
             with jax.enable_x64(self.dtype == "float64"):
-                members[self.weights.name], table, notes = inputs.read_model(self.weights, self.prefix, self.embedding, self.nonlinearity)
+                members[self.weights.name], table, notes = inputs.read_model(
+                    self.weights, self.prefix, self.embedding, self.nonlinearity
+                )
         if self.inputs is not None:
             xs, lengths = inputs.read_inputs(self.inputs, self.time_major, tokens=table is not None)
             kind = "token ids" if table is not None else f"{xs.shape[2]} feature(s)"
             spread = "" if lengths is None else f" (lengths {lengths.min():,} to {lengths.max():,})"
             hint = " --sequences N measures only the first N." * (len(xs) > 64 and self.sequences is None)
-            notes.append(f"Read {len(xs):,} sequence(s) of {xs.shape[1]:,} steps{spread} with {kind} from {self.inputs}.{hint}")
+            notes.append(
+                f"Read {len(xs):,} sequence(s) of {xs.shape[1]:,} steps{spread} with {kind} from {self.inputs}.{hint}"
+            )
             if table is not None:
                 xs, lengths = xs[: self.sequences], None if lengths is None else lengths[: self.sequences]
                 xs = inputs.embed(xs, lengths, table, self.embedding or "the table of symbols")
         elif self.weights is not None:
-            notes.append("No --inputs were given, so the model runs on standard-normal noise. Its own data may flow differently.")
+            notes.append(
+                "No --inputs were given, so the model runs on standard-normal noise. Its own data may flow differently."
+            )
         for note in notes:
             display.say(note)
         return members, xs, lengths, notes

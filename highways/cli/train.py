@@ -46,12 +46,22 @@ class Train(TrainSettings):
         from highways.training.train import train
 
         devices.join_hosts()
-        latest, free = flags.numbered_folders(re.sub(r"[^\w-]", "_", self.task.rpartition(":")[2]) + f"-lag{self.lag}" * bool(self.lag))
+        latest, free = flags.numbered_folders(
+            re.sub(r"[^\w-]", "_", self.task.rpartition(":")[2]) + f"-lag{self.lag}" * bool(self.lag)
+        )
         out = self.out or (latest if latest and (self.resume or self.overwrite) else free)
         try:
             with display.progress(devices.is_writer()) as progress, warnings.catch_warnings():
                 warnings.simplefilter("ignore", PrecisionWarning)
-                run = train(self.task, self.members or None, out=out, resume=self.resume, overwrite=self.overwrite, progress=progress, **settings)
+                run = train(
+                    self.task,
+                    self.members or None,
+                    out=out,
+                    resume=self.resume,
+                    overwrite=self.overwrite,
+                    progress=progress,
+                    **settings,
+                )
         except KeyboardInterrupt:
             display.say(f"The same command with --resume goes on from the last checkpoint in {out}.")
             raise
@@ -70,7 +80,25 @@ def _show(run: "Run") -> None:
         solving = [f"{len(needed)} of {len(own)}", count] if record["solvable"] else []
         loss, wrong = (statistics.median(row[name] for row in own) for name in ("loss", "wrong"))
         share = [f"{wrong:.1%}"] if record["judged"] else []
-        rows.append([record["member"], f"{own[0]['parameters']:,}", *solving, f"{loss:.3g}", f"{record['baseline']:.3g}", *share])
-    headers = ["member", ">params", *[">solved", ">sequences needed"] * record["solvable"], ">final loss", ">baseline", *[">wrong"] * record["judged"]]
+        rows.append(
+            [
+                record["member"],
+                f"{own[0]['parameters']:,}",
+                *solving,
+                f"{loss:.3g}",
+                f"{record['baseline']:.3g}",
+                *share,
+            ]
+        )
+    headers = [
+        "member",
+        ">params",
+        *[">solved", ">sequences needed"] * record["solvable"],
+        ">final loss",
+        ">baseline",
+        *[">wrong"] * record["judged"],
+    ]
     display.show_table(f"{record['task']}, rule {run.settings['rule']}", headers, rows, gap=1)
-    display.say(f"\nMedians over the seeds, with at most {run.settings['budget']:,} sequences each. The loss is the {record['loss_name']} in a test.")
+    display.say(
+        f"\nMedians over the seeds, with at most {run.settings['budget']:,} sequences each. The loss is the {record['loss_name']} in a test."
+    )

@@ -21,7 +21,13 @@ class MemoryCell(Cell):
     parts = ("c", "h")
 
     def __init__(
-        self, in_features: int, hidden_features: int, *, proj_features: int | None = None, rngs: nnx.Rngs, **options: Any
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        proj_features: int | None = None,
+        rngs: nnx.Rngs,
+        **options: Any,
     ):
         self.proj_features = None if proj_features is None else check_size("proj_features", proj_features)
         super().__init__(in_features, hidden_features, rngs=rngs, **options)
@@ -76,7 +82,9 @@ class LSTMCell(MemoryCell):
 
     def terms(self, carry: Pair, x: Array) -> Terms:
         a = self.affine(x, carry[1])
-        return Terms(sigmoid(a["keep"]), sigmoid(a["write"]), self.activation(a["candidate"]), sigmoid(a["output"]))
+        return Terms(
+            sigmoid(a["keep"]), sigmoid(a["write"]), self.activation(a["candidate"]), sigmoid(a["output"])
+        )
 
 
 class PeepholeLSTMCell(MemoryCell):

@@ -23,7 +23,11 @@ _TELLING = {"dense_h", "dense_i", "ii", "hi", "ir", "hr", "h"}
 
 def flax_prefixes(flat: Mapping[str, Any]) -> list[str]:
     routes = [key.split(".") for key in flat]
-    return list(dict.fromkeys(".".join(r[:-2]) for r in routes if r[-1] == "kernel" and _TELLING.intersection(r[-2:-1])))
+    return list(
+        dict.fromkeys(
+            ".".join(r[:-2]) for r in routes if r[-1] == "kernel" and _TELLING.intersection(r[-2:-1])
+        )
+    )
 
 
 def from_flax(cell: Any, params: Any = None, *, prefix: str | None = None, **options: Any) -> Cell:
@@ -37,38 +41,54 @@ def from_flax(cell: Any, params: Any = None, *, prefix: str | None = None, **opt
         and the gates are taken to be logistic and a simple cell not residual.
     """
     for name in options.keys() - {"activation", "dtype", "param_dtype"}:
-        raise TypeError(f"from_flax has no option {name!r}. It takes prefix, activation, dtype and param_dtype.")
+        raise TypeError(
+            f"from_flax has no option {name!r}. It takes prefix, activation, dtype and param_dtype."
+        )
     if isinstance(cell, nnx.Module):
         params = nnx.state(cell, nnx.Param)
     elif isinstance(cell, Mapping):
         cell, params = None, cell
     elif params is None:
-        raise TypeError(f"Expected an NNX module, a linen cell with its params, or a mapping, but got {type(cell).__name__} alone.")
+        raise TypeError(
+            f"Expected an NNX module, a linen cell with its params, or a mapping, but got {type(cell).__name__} alone."
+        )
     flat = flatten(params)
     prefix = choose(flax_prefixes(flat), prefix, list(flat), "dense_h.kernel or hi.kernel")
     if isinstance(cell, nnx.Module):
         cell = next(module for path, module in nnx.iter_modules(cell) if ".".join(map(str, path)) == prefix)
     cell = getattr(cell, "cell", cell)  # linen.RNN
     if cell is not None and not hasattr(cell, "activation_fn"):
-        raise TypeError(f"{type(cell).__name__} does not tell its cell's settings. Pass the cell itself, or the weights alone.")
+        raise TypeError(
+            f"{type(cell).__name__} does not tell its cell's settings. Pass the cell itself, or the weights alone."
+        )
     if activations.resolve(getattr(cell, "gate_fn", "sigmoid")) is not activations.sigmoid:
         raise ValueError(f"A member's gates are logistic, but this cell has gate_fn={cell.gate_fn}.")
 
     layer = Layer(flat, prefix)
-    inputs, states = max(_LAYOUTS, key=lambda pair: sum(f"{name}.kernel" in layer.names for name in pair[0] + pair[1]))
+    inputs, states = max(
+        _LAYOUTS, key=lambda pair: sum(f"{name}.kernel" in layer.names for name in pair[0] + pair[1])
+    )
     (hidden, columns), features = layer.shape(f"{states[0]}.kernel"), layer.shape(f"{inputs[0]}.kernel")[0]
     gates, left_over = divmod(columns * len(states), hidden)
     if left_over or gates not in (MEMBER_BY_GATES if states == ("dense_h",) else (len(states),)):
-        raise ValueError(f"{layer.prefix}{states[0]}.kernel has shape {(hidden, columns)}, which fits no LSTM, GRU or simple cell.")
+        raise ValueError(
+            f"{layer.prefix}{states[0]}.kernel has shape {(hidden, columns)}, which fits no LSTM, GRU or simple cell."
+        )
     biased = states if gates == 4 else (*inputs, "hn")
 
     def kernel(names: tuple[str, ...], rows: int) -> np.ndarray:
         return np.concatenate([layer.read(f"{name}.kernel", rows, columns) for name in names], axis=1)
 
     def bias(names: tuple[str, ...]) -> np.ndarray:
-        return np.concatenate([layer.read(f"{name}.bias", columns) if name in biased else np.zeros(columns) for name in names])
+        return np.concatenate(
+            [layer.read(f"{name}.bias", columns) if name in biased else np.zeros(columns) for name in names]
+        )
 
-    input_kernel, state_kernel, biases = kernel(inputs, features), kernel(states, hidden), (bias(inputs), bias(states))
+    input_kernel, state_kernel, biases = (
+        kernel(inputs, features),
+        kernel(states, hidden),
+        (bias(inputs), bias(states)),
+    )
     layer.finish(lambda name: name.split(".")[0] in inputs + states)
     if getattr(cell, "residual", False):  # Flax adds that skip inside the activation
         state_kernel += np.eye(hidden, dtype=state_kernel.dtype)

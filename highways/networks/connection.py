@@ -64,9 +64,16 @@ class Connection(nnx.Module):
 
         scalar = kind == "highway-scalar"
         sizes = dict.fromkeys(_GATES[kind], 1 if scalar else features)
-        kernels = [draw(kernel_init, rngs.params(), (features, n), param_dtype) for n in sizes.values() if not scalar]
-        chosen = gate_biases(sizes, {"keep": keep_bias, "write": write_bias}, None, rngs.params(), f"A {kind} connection")
-        biases = {gate: chosen.get(gate, jnp.full(n, gate == "keep")).astype(param_dtype) for gate, n in sizes.items()}
+        kernels = [
+            draw(kernel_init, rngs.params(), (features, n), param_dtype) for n in sizes.values() if not scalar
+        ]
+        chosen = gate_biases(
+            sizes, {"keep": keep_bias, "write": write_bias}, None, rngs.params(), f"A {kind} connection"
+        )
+        biases = {
+            gate: chosen.get(gate, jnp.full(n, gate == "keep")).astype(param_dtype)
+            for gate, n in sizes.items()
+        }
         self.gates = Affine(sizes, kernels, [], biases, dtype) if sizes else None
 
     def __call__(self, x: Array, *args: Any, **kwargs: Any) -> Array:
@@ -93,4 +100,6 @@ class Connection(nnx.Module):
         if self.gates is None:
             return Terms(keep=1, write=1, candidate=candidate)
         a = self.gates.split(self.gates.from_input(x))
-        return Terms(activations.sigmoid(a["keep"]), activations.sigmoid(a.get("write", -a["keep"])), candidate)
+        return Terms(
+            activations.sigmoid(a["keep"]), activations.sigmoid(a.get("write", -a["keep"])), candidate
+        )

@@ -22,12 +22,18 @@ def plot_flow(run: Run, ax: Axes | None = None, **labels: Any) -> Axes:
     records = style.pick(run, "flow", labels, "axis", "of", "wrt", "path")
     several = len({record.title for record in records}) > 1
     if several:
-        records = list({record.title: record for record in records if record["variant"] == records[0]["variant"]}.values())
+        records = list(
+            {
+                record.title: record for record in records if record["variant"] == records[0]["variant"]
+            }.values()
+        )
     ax, first = style.axes(ax), records[0]
     if several or len(records) == 1:
         _draw(ax, [(record, style.name(record), style.look(run, record)) for record in records])
     else:
-        _draw(ax, [(record, _stage(record), style.shade(i, len(records))) for i, record in enumerate(records)])
+        _draw(
+            ax, [(record, _stage(record), style.shade(i, len(records))) for i, record in enumerate(records)]
+        )
     about = style.variant(first) if several or len(records) == 1 else style.name(first)
     style.title(ax, f"{about}, {_block(first)}, {first['path']} path")
     ax.set_ylabel(_size(first))
@@ -38,10 +44,16 @@ def plot_paths(run: Run, ax: Axes | None = None, **labels: Any) -> Axes:
     """One member's total beside its highway path, and beside its detour if the run has that."""
     highway = style.pick(run, "flow", labels | {"path": "highway"})[0]
     same = {key: value for key, value in highway.labels.items() if key not in ("of", "wrt", "path")}
-    total = max(run.select(**same, path="total"), key=lambda r: (r["of"] == r["wrt"] == highway["of"], r["of"] == "all"))
+    total = max(
+        run.select(**same, path="total"),
+        key=lambda r: (r["of"] == r["wrt"] == highway["of"], r["of"] == "all"),
+    )
     ax, records = style.axes(ax), (total, highway, *run.select(**same, path="detour"))
     _draw(ax, [(record, record["path"], style.line(*_PATHS[record["path"]])) for record in records])
-    style.title(ax, f"{style.name(highway)}, {style.variant(highway)}\n{'; highway '.join(dict.fromkeys(map(_block, records)))}")
+    style.title(
+        ax,
+        f"{style.name(highway)}, {style.variant(highway)}\n{'; highway '.join(dict.fromkeys(map(_block, records)))}",
+    )
     ax.set_ylabel(f"{highway['norm']} norm")
     return ax
 
@@ -70,7 +82,11 @@ def _draw(ax: Axes, curves: list[tuple[Record, str, dict[str, Any]]]) -> None:
         unresolved, zero = ~record["seed_resolved"].all(axis=0), record["median"] == -np.inf
         _mark(ax, np.flatnonzero(unresolved), record["median"], look["color"], "x", "not resolved")
         _mark(ax, np.flatnonzero(zero & ~unresolved), record["median"], look["color"], 7, "exactly zero")
-    style.lag_axis(ax, max(len(record["median"]) for record, *_ in curves) - 1, "layers" if curves[0][0]["axis"] == "depth" else "steps")
+    style.lag_axis(
+        ax,
+        max(len(record["median"]) for record, *_ in curves) - 1,
+        "layers" if curves[0][0]["axis"] == "depth" else "steps",
+    )
     style.decade_axis(ax, ranges)
     style.legend(ax)
 
@@ -83,13 +99,23 @@ def _mark(ax: Axes, lags: np.ndarray, curve: np.ndarray, colour: Any, marker: An
     look: dict[str, Any] = {"linestyle": "", "marker": marker, "markersize": 5}
     values, off = curve[lags], ~np.isfinite(curve[lags])
     ax.plot(lags[~off], values[~off], color=colour, **look)
-    ax.plot(lags[off], np.where(values[off] < 0, 0.005, 0.985), color=colour, transform=ax.get_xaxis_transform(), **look)
+    ax.plot(
+        lags[off],
+        np.where(values[off] < 0, 0.005, 0.985),
+        color=colour,
+        transform=ax.get_xaxis_transform(),
+        **look,
+    )
     if meaning not in ax.get_legend_handles_labels()[1]:
         ax.plot([], [], color=style.GREY, label=meaning, **look)
 
 
 def _block(record: Record) -> str:
-    return "whole state" if record["of"] == record["wrt"] == "all" else style.literal(f"{record['of']}→{record['wrt']}")
+    return (
+        "whole state"
+        if record["of"] == record["wrt"] == "all"
+        else style.literal(f"{record['of']}→{record['wrt']}")
+    )
 
 
 def _size(record: Record) -> str:
@@ -99,4 +125,6 @@ def _size(record: Record) -> str:
 
 
 def _stage(record: Record) -> str:
-    return f"after {record['train_step']:,} updates" if "train_step" in record.labels else style.variant(record)
+    return (
+        f"after {record['train_step']:,} updates" if "train_step" in record.labels else style.variant(record)
+    )

@@ -15,7 +15,9 @@ def plot_directions(run: Run, ax: Axes | None = None, **labels: Any) -> Axes:
     lags, values, resolved = record["lags"], record["log10_values"], record["resolved"]
     shown = np.unique(np.geomspace(1, values.shape[1], 24).round().astype(int)) - 1
     ax.plot(lags, values[:, shown], color="#CCCCCC", linewidth=0.5)[0].set_label("not resolved")
-    ax.plot(lags, np.where(resolved, values, np.nan)[:, shown], color="#0077BB", linewidth=0.8)[0].set_label("singular values")
+    ax.plot(lags, np.where(resolved, values, np.nan)[:, shown], color="#0077BB", linewidth=0.8)[0].set_label(
+        "singular values"
+    )
     ax.plot([], [], color="#EE7733", linestyle="--", label="effective rank")
     style.lag_axis(ax, lags[-1], "steps")
     style.decade_axis(ax, [values[resolved]])
@@ -42,7 +44,13 @@ def plot_lyapunov(run: Run, ax: Axes | None = None, *, running: bool = False, **
         every = max(1, len(x) // 5)
         ax.plot(x, y, label=style.name(record), markevery=(index % every, every), **look)
         if not running:
-            ax.plot(order[~record["resolved"]], exponents[~record["resolved"]], "x", color=look["color"], markersize=5)
+            ax.plot(
+                order[~record["resolved"]],
+                exponents[~record["resolved"]],
+                "x",
+                color=look["color"],
+                markersize=5,
+            )
     if not running and not all(record["resolved"].all() for record in records):
         ax.plot([], [], "x", color=style.GREY, label="not resolved")
     ax.set_yscale("symlog", linthresh=0.01)
@@ -60,9 +68,20 @@ def plot_inputs(run: Run, ax: Axes | None = None, **labels: Any) -> Axes:
     top = np.ceil(values[np.isfinite(values)].max(initial=0))
     half = (times[-1] - times[0]) / max(len(times) - 1, 1) / 2 or 0.5
     extent = (-0.5, values.shape[1] - 0.5, times[0] - half, times[-1] + half)
-    place: dict[str, Any] = {"extent": extent, "origin": "lower", "aspect": "auto", "interpolation": "nearest"}
+    place: dict[str, Any] = {
+        "extent": extent,
+        "origin": "lower",
+        "aspect": "auto",
+        "interpolation": "nearest",
+    }
     image = ax.imshow(np.ma.masked_invalid(values), vmin=top - 12, vmax=top, cmap="viridis", **place)
-    ax.imshow(np.ma.masked_where(record["resolved"], np.full(values.shape, 0.6)), vmin=0, vmax=1, cmap="gray", **place)
+    ax.imshow(
+        np.ma.masked_where(record["resolved"], np.full(values.shape, 0.6)),
+        vmin=0,
+        vmax=1,
+        cmap="gray",
+        **place,
+    )
     ax.figure.colorbar(image, ax=ax, extend="min", label="log$_{10}$ ‖∂$y_t$ / ∂$x_s$‖, Frobenius")
     ax.set(xlabel="input step s", ylabel="output step t")
     style.title(ax, f"{style.name(record)}, {style.variant(record)}")

@@ -54,7 +54,9 @@ def loss_flow(
       targets: an array or pytree with the batch axes first.
       cell, xs, carry, lengths, mask, resets, wrt, dtype: as for `gradient_flow`. `cell` may also be a `Stack`.
     """
-    with prepare(cell, arguments.through_either(cell, xs, carry, lengths, mask, resets), dtype, reuse=False) as setup:
+    with prepare(
+        cell, arguments.through_either(cell, xs, carry, lengths, mask, resets), dtype, reuse=False
+    ) as setup:
         setup.require_memory(rows=1, remedy="Use fewer steps or a narrower state.")
         measured = _run(setup, _state_sizes, loss, targets, wrt=setup.layout.block("wrt", wrt))
     warn_if_unresolved(measured.cause, setup.dtype)
@@ -81,10 +83,14 @@ def weight_shares(
       sizes_only: leave `shares` None, which saves T copies of the weights for each sequence.
       xs, loss, targets, carry, lengths, mask, resets, dtype: as for `loss_flow`.
     """
-    with prepare(cell, arguments.through_time(cell, xs, carry, lengths, mask, resets), dtype, reuse=False) as setup:
+    with prepare(
+        cell, arguments.through_time(cell, xs, carry, lengths, mask, resets), dtype, reuse=False
+    ) as setup:
         count = sum(leaf.size for leaf in jax.tree.leaves(setup.step.weights) if is_inexact(leaf))
         if not count:
-            raise TypeError("This step shows no weights. Pass a module, or jax.tree_util.Partial(step, weights).")
+            raise TypeError(
+                "This step shows no weights. Pass a module, or jax.tree_util.Partial(step, weights)."
+            )
         kept = count * (8 if sizes_only else 2 * setup.batch.steps)
         setup.require_memory(rows=1, kept=kept, remedy="Use sizes_only=True, or fewer sequences.")
         measured, shares = _run(setup, _weight_shares, loss, targets, sizes_only=sizes_only)
@@ -96,7 +102,9 @@ def _run(setup: Setup, function: Callable[..., Any], loss: Loss, targets: Any, *
     shape = setup.batch.shape
     targets = jax.tree.map(lambda leaf: arguments.as_array("targets", leaf), targets)
     if any(leaf.shape[: len(shape)] != shape for leaf in jax.tree.leaves(targets)):
-        raise ValueError(f"targets must start with the batch axes {shape}, but have {jax.tree.map(jnp.shape, targets)}.")
+        raise ValueError(
+            f"targets must start with the batch axes {shape}, but have {jax.tree.map(jnp.shape, targets)}."
+        )
 
     def of_one(history: Any, target: Any) -> Array:
         value = loss(history) if target is None else loss(history, cast(target, setup.dtype))
@@ -119,7 +127,9 @@ def _weight_shares(job: Job, *, loss: Loss, layout: Layout, sizes_only: bool) ->
     free = [i for i, leaf in enumerate(leaves) if is_inexact(leaf)]
 
     def with_free(values: list[Array], others: list[Any]) -> Any:
-        return jax.tree.unflatten(structure, list((dict(enumerate(others)) | dict(zip(free, values, strict=True))).values()))
+        return jax.tree.unflatten(
+            structure, list((dict(enumerate(others)) | dict(zip(free, values, strict=True))).values())
+        )
 
     def share(swept: Swept, moment: Moment, lag: Array) -> tuple[sweep.View, Any]:
         def advance(weights: list[Array]) -> Vectors:
@@ -141,7 +151,12 @@ def _weight_shares(job: Job, *, loss: Loss, layout: Layout, sizes_only: bool) ->
 
 
 def _backpropagate(
-    job: Job, system: System, loss: Loss, layout: Layout, wrt: Block, also: Callable[[Swept, Moment, Array], Any]
+    job: Job,
+    system: System,
+    loss: Loss,
+    layout: Layout,
+    wrt: Block,
+    also: Callable[[Swept, Moment, Array], Any],
 ) -> tuple[Path, sweep.View, Any]:
     """A sweep of one row, to which each state adds its direct effect on the loss."""
     path = system.run()
@@ -173,8 +188,12 @@ def _add(swept: Swept, direct: Vectors) -> Swept:
     """The swept row plus `direct`, at the scale of the larger."""
     dtype = direct[0].dtype
     direct, exponent = scale.normalised(direct)
-    empty, nothing_new = (jnp.stack([(leaf == 0).all() for leaf in leaves]).all() for leaves in (swept.rows, direct))
-    joint = jnp.where(nothing_new, swept.exponent, jnp.where(empty, exponent, jnp.maximum(exponent, swept.exponent)))
+    empty, nothing_new = (
+        jnp.stack([(leaf == 0).all() for leaf in leaves]).all() for leaves in (swept.rows, direct)
+    )
+    joint = jnp.where(
+        nothing_new, swept.exponent, jnp.where(empty, exponent, jnp.maximum(exponent, swept.exponent))
+    )
     rows = []
     for leaf, new in zip(swept.rows, direct, strict=True):
         support = ((leaf[-1] != 0) | (new != 0)) & ~nothing_new
@@ -186,7 +205,9 @@ def _add(swept: Swept, direct: Vectors) -> Swept:
 def _condensed(view: sweep.View) -> sweep.View:
     """A view with each row cut down to one number, its norm, and the first squared."""
     shadows, exponents = scale.normalised(jax.lax.stop_gradient(view.shadows), axes=-1)
-    norms = jnp.sqrt(sum(jnp.square(leaf).sum(axis=-1) for leaf in shadows)) * scale.power_of_two(exponents, shadows[0].dtype)
+    norms = jnp.sqrt(sum(jnp.square(leaf).sum(axis=-1) for leaf in shadows)) * scale.power_of_two(
+        exponents, shadows[0].dtype
+    )
     return view._replace(rows=[sweep.squared_norm(view.rows, "frobenius")], shadows=[norms[:, None]])
 
 

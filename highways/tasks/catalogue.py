@@ -46,7 +46,9 @@ def make_task(task: str | Task | Callable[..., Task], **options: Any) -> Task:
         return make_task(lambda: replace(task, name=task.name or "task"), **options)
     name = _NUMBERED.get(task, task) if isinstance(task, str) else getattr(task, "__name__", "task")
     if isinstance(task, str) and name not in _FACTORIES:
-        near = [known for known in TASKS if known.startswith(name)] or difflib.get_close_matches(name, TASKS, 1, 0.5)
+        near = [known for known in TASKS if known.startswith(name)] or difflib.get_close_matches(
+            name, TASKS, 1, 0.5
+        )
         hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
         raise ValueError(f"Unknown task {name!r}.{hint} The tasks: {', '.join(TASKS)}.")
     factory = _FACTORIES[name] if isinstance(task, str) else task
@@ -62,7 +64,11 @@ def make_task(task: str | Task | Callable[..., Task], **options: Any) -> Task:
     made = factory(**options)
     if not isinstance(made, Task):
         raise TypeError(f"{name} must return a highways.Task, but returned {type(made).__name__}.")
-    made = replace(made, name=made.name or name, sample=made.sample if isinstance(made.sample, Partial) else Partial(made.sample))
+    made = replace(
+        made,
+        name=made.name or name,
+        sample=made.sample if isinstance(made.sample, Partial) else Partial(made.sample),
+    )
     _check(made)
     return made
 
@@ -75,7 +81,9 @@ def outline(task: Task) -> Example:
 
 def _check(task: Task) -> None:
     if task.loss not in LOSS_NAMES or task.axis not in ("time", "depth"):
-        raise ValueError(f"A task's loss is one of {', '.join(LOSS_NAMES)} and its axis time or depth, but got {task.loss!r} and {task.axis!r}.")
+        raise ValueError(
+            f"A task's loss is one of {', '.join(LOSS_NAMES)} and its axis time or depth, but got {task.loss!r} and {task.axis!r}."
+        )
     example = outline(task)
     if not isinstance(example, Example):
         raise TypeError(f"sample must return a highways.Example, but returned {type(example).__name__}.")
@@ -83,7 +91,9 @@ def _check(task: Task) -> None:
     steps = xs.shape[:1] if task.axis == "time" else ()
     inputs = steps if jnp.issubdtype(xs.dtype, jnp.integer) else (*steps, task.in_features)
     wanted = steps * task.every_step + (task.out_features,) * (task.loss != "classes")
-    if (xs.shape, targets.shape) != (inputs, wanted) or (task.loss == "classes") != jnp.issubdtype(targets.dtype, jnp.integer):
+    if (xs.shape, targets.shape) != (inputs, wanted) or (task.loss == "classes") != jnp.issubdtype(
+        targets.dtype, jnp.integer
+    ):
         raise ValueError(
             f"An example of {task.name} must have xs of shape {inputs} and {'integer' if task.loss == 'classes' else 'real'} "
             f"targets of shape {wanted}, but has {xs.shape} and {targets.dtype} {targets.shape}."

@@ -25,11 +25,15 @@ def images(data: Path = Path("/usr/share/datasets/fashion-mnist"), *, reading: s
     `data` is a folder with MNIST's four files, or one file of images with its labels beside it.
     """
     if not data.exists():
-        raise ValueError(f"There is no {data}. Give data a folder of IDX files, or install Debian's dataset-fashion-mnist.")
+        raise ValueError(
+            f"There is no {data}. Give data a folder of IDX files, or install Debian's dataset-fashion-mnist."
+        )
     if data.is_dir():
         training, test = (_labelled(_find(data, f"{part}-images*")) for part in ("train", "t10k"))
         if training.xs.shape[1:] != test.xs.shape[1:]:
-            raise ValueError(f"The training images in {data} are {training.xs.shape[1:]}, but the test images {test.xs.shape[1:]}.")
+            raise ValueError(
+                f"The training images in {data} are {training.xs.shape[1:]}, but the test images {test.xs.shape[1:]}."
+            )
     else:
         training, test = _split(_labelled(data), data)
     rows, columns = training.xs.shape[1:]
@@ -37,7 +41,15 @@ def images(data: Path = Path("/usr/share/datasets/fashion-mnist"), *, reading: s
     training, test = (part._replace(xs=part.xs.reshape(-1, *shape)) for part in (training, test))
     held_out = test._replace(xs=test.xs / np.float32(255))
     axis = "depth" if reading == "flat" else "time"
-    return _from_arrays(Partial(_pick_image, training), training, held_out, shape[-1], lag=shape[0], axis=axis, budget=2 * len(training.xs))
+    return _from_arrays(
+        Partial(_pick_image, training),
+        training,
+        held_out,
+        shape[-1],
+        lag=shape[0],
+        axis=axis,
+        budget=2 * len(training.xs),
+    )
 
 
 def text(data: Path, lag: int = 100) -> Task:
@@ -45,13 +57,17 @@ def text(data: Path, lag: int = 100) -> Task:
     try:
         characters = _file(data).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{data} is not UTF-8 text ({error.reason} at byte {error.start}). Save it as UTF-8.") from None
+        raise ValueError(
+            f"{data} is not UTF-8 text ({error.reason} at byte {error.start}). Save it as UTF-8."
+        ) from None
     if "\0" in characters:
         raise ValueError(f"{data} is not UTF-8 text: it holds NUL bytes, as UTF-16 does. Save it as UTF-8.")
     alphabet, ids = np.unique(np.frombuffer(characters.encode("utf-32-le"), "<u4"), return_inverse=True)
     training, test = np.split(ids.astype(np.int32), [len(ids) - len(ids) // 10])
     if len(test) <= lag:
-        raise ValueError(f"{data} has {len(ids):,} characters, and a lag of {lag} needs {10 * (lag + 1):,}. Use a shorter lag.")
+        raise ValueError(
+            f"{data} has {len(ids):,} characters, and a lag of {lag} needs {10 * (lag + 1):,}. Use a shorter lag."
+        )
 
     def sample(ids: Array, key: Array) -> Example:
         stretch = jax.lax.dynamic_slice_in_dim(ids, jax.random.randint(key, (), 0, len(ids) - lag), lag + 1)
@@ -84,28 +100,58 @@ def arrays(data: Path) -> Task:
             loaded = np.load(file, allow_pickle=False)
             found = {} if isinstance(loaded, np.ndarray) else dict(loaded)
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"Cannot read {data} as a .npz: {str(error).split('. ')[0]}. Save it with numpy.savez.") from None
-    found = {"targets" if name == "ys" and "targets" not in found else name: array for name, array in found.items()}
+        raise ValueError(
+            f"Cannot read {data} as a .npz: {str(error).split('. ')[0]}. Save it with numpy.savez."
+        ) from None
+    found = {
+        "targets" if name == "ys" and "targets" not in found else name: array for name, array in found.items()
+    }
     if not {"xs", "targets"} <= found.keys() <= {"xs", "targets", "lengths"}:
-        raise ValueError(f"{data} must hold xs, targets and optionally lengths, but holds {', '.join(found) or 'no named arrays'}.")
+        raise ValueError(
+            f"{data} must hold xs, targets and optionally lengths, but holds {', '.join(found) or 'no named arrays'}."
+        )
     xs, targets = found["xs"], found["targets"]
     if xs.ndim not in (2, 3) or not xs.size or not {xs.dtype.kind, targets.dtype.kind} <= set("biuf"):
-        raise ValueError(f"xs must be numbers of shape (sequences, T, features), and targets numbers, but they are {xs.dtype} {xs.shape} and {targets.dtype}.")
-    (count, steps), symbols, classes = xs.shape[:2], xs.ndim == 2 and xs.dtype.kind != "f", targets.dtype.kind != "f"
+        raise ValueError(
+            f"xs must be numbers of shape (sequences, T, features), and targets numbers, but they are {xs.dtype} {xs.shape} and {targets.dtype}."
+        )
+    (count, steps), symbols, classes = (
+        xs.shape[:2],
+        xs.ndim == 2 and xs.dtype.kind != "f",
+        targets.dtype.kind != "f",
+    )
     targets = targets[..., 0] if classes and targets.shape[1:] in ((1,), (steps, 1)) else targets
     every_step = targets.shape[1:2] == (steps,)
     if targets.shape[:1] != (count,) or targets.ndim > 1 + every_step + (not classes) or not targets.size:
-        wanted = f"({count},) or ({count}, {steps})" + f", or ({count}, outputs) or ({count}, {steps}, outputs)" * (not classes)
-        raise ValueError(f"For xs of shape {xs.shape}, {'classes' if classes else 'values'} as targets have shape {wanted}, but these have {targets.shape}.")
+        wanted = (
+            f"({count},) or ({count}, {steps})"
+            + f", or ({count}, outputs) or ({count}, {steps}, outputs)" * (not classes)
+        )
+        raise ValueError(
+            f"For xs of shape {xs.shape}, {'classes' if classes else 'values'} as targets have shape {wanted}, but these have {targets.shape}."
+        )
     lengths = found.get("lengths", np.full(count, steps))
     if lengths.shape != (count,) or not np.isin(lengths, np.arange(1, steps + 1)).all():
-        raise ValueError(f"lengths must be {count} whole numbers in 1 … {steps}, but are {lengths.dtype} of shape {lengths.shape}.")
+        raise ValueError(
+            f"lengths must be {count} whole numbers in 1 … {steps}, but are {lengths.dtype} of shape {lengths.shape}."
+        )
 
     live = np.arange(steps) < lengths[:, None]
-    xs, targets = _cleaned("xs", xs, live, symbols), _cleaned("targets", targets, live if every_step else np.ones(count, bool), classes)
+    xs, targets = (
+        _cleaned("xs", xs, live, symbols),
+        _cleaned("targets", targets, live if every_step else np.ones(count, bool), classes),
+    )
     training, held_out = _split(Example(xs, targets, lengths.astype(np.int32)), data)
     features = int(xs.max()) + 1 if symbols else xs.shape[-1]
-    return _from_arrays(Partial(pick, training), training, held_out, features, lag=steps, every_step=every_step, budget=max(20 * count, 20_000))
+    return _from_arrays(
+        Partial(pick, training),
+        training,
+        held_out,
+        features,
+        lag=steps,
+        every_step=every_step,
+        budget=max(20 * count, 20_000),
+    )
 
 
 def read_idx(path: Path, dimensions: int) -> np.ndarray:
@@ -117,17 +163,27 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
         raise ValueError(f"{path} is cut off or damaged ({error}). Fetch it again.") from None
     start = 4 + 4 * dimensions
     if content[:4] != bytes([0, 0, 8, dimensions]) or len(content) < start:
-        raise ValueError(f"{path} is not an IDX file of bytes in {dimensions} dimension(s): it starts with {content[:start].hex(' ')}.")
+        raise ValueError(
+            f"{path} is not an IDX file of bytes in {dimensions} dimension(s): it starts with {content[:start].hex(' ')}."
+        )
     shape = np.frombuffer(content, ">u4", dimensions, 4).tolist()
     if len(content) - start != math.prod(shape) or 0 in shape:
-        raise ValueError(f"{path} is cut off or damaged: its shape {shape} needs {math.prod(shape):,} bytes, and it has {len(content) - start:,}.")
+        raise ValueError(
+            f"{path} is cut off or damaged: its shape {shape} needs {math.prod(shape):,} bytes, and it has {len(content) - start:,}."
+        )
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
 
 
-def _from_arrays(sample: Any, training: Example, held_out: Example, in_features: int, **settings: Any) -> Task:
+def _from_arrays(
+    sample: Any, training: Example, held_out: Example, in_features: int, **settings: Any
+) -> Task:
     def counted(part: Example) -> np.ndarray:
         own = np.asarray(part.targets)
-        return own[np.arange(own.shape[1]) < np.asarray(part.length)[:, None]] if settings.get("every_step") else own
+        return (
+            own[np.arange(own.shape[1]) < np.asarray(part.length)[:, None]]
+            if settings.get("every_step")
+            else own
+        )
 
     seen, unseen = counted(training), counted(held_out)
     if seen.dtype.kind == "f":
@@ -140,13 +196,24 @@ def _from_arrays(sample: Any, training: Example, held_out: Example, in_features:
         f"{len(training.xs):,} examples to train on and {len(held_out.xs):,} held out, with {in_features} {inputs} in "
         f"and {outputs} {loss} out, at {'every step' if settings.get('every_step') else 'the end'}"
     )
-    return Task(sample=sample, held_out=held_out, in_features=in_features, out_features=outputs, loss=loss, baseline=baseline, about=about, **_RECIPE | settings)
+    return Task(
+        sample=sample,
+        held_out=held_out,
+        in_features=in_features,
+        out_features=outputs,
+        loss=loss,
+        baseline=baseline,
+        about=about,
+        **_RECIPE | settings,
+    )
 
 
 def _cross_entropy(seen: Any, unseen: Any, classes: int) -> float:
     """That of the frequencies in training, each counted once more."""
     if classes > 10**6:
-        raise ValueError(f"Integer targets are classes counted from 0, and {classes:,} are too many. Save values as floats.")
+        raise ValueError(
+            f"Integer targets are classes counted from 0, and {classes:,} are too many. Save values as floats."
+        )
     counts = np.bincount(seen, minlength=classes) + 1
     return float(-np.log(counts / counts.sum())[unseen].mean())
 
@@ -157,7 +224,9 @@ def _cleaned(name: str, array: np.ndarray, live: np.ndarray, whole: bool) -> np.
     array = np.where(live if whole else live[..., None], array, 0)
     if (bad := np.argwhere((array < 0) | (array >= 2**31) if whole else ~(np.abs(array) < 3e38))).size:
         where = tuple(map(int, bad[0]))
-        raise ValueError(f"{name} must be {'indices from 0' if whole else 'finite'}, but holds {array[where]} at {where}.")
+        raise ValueError(
+            f"{name} must be {'indices from 0' if whole else 'finite'}, but holds {array[where]} at {where}."
+        )
     return array.astype(np.int32 if whole else np.float32)
 
 
@@ -165,15 +234,26 @@ def _split(examples: Example, source: Path) -> tuple[Example, Example]:
     order = np.random.default_rng(0).permutation(len(examples.xs))
     if len(order) < 2:
         raise ValueError(f"{source} has one example, and at least 2 are needed so that one can be held out.")
-    held_out, training = (jax.tree.map(lambda array, part=part: array[part], examples) for part in np.split(order, [max(1, len(order) // 10)]))
+    held_out, training = (
+        jax.tree.map(lambda array, part=part: array[part], examples)
+        for part in np.split(order, [max(1, len(order) // 10)])
+    )
     return training, held_out
 
 
 def _labelled(path: Path) -> Example:
     pictures = read_idx(path, 3)
     if "images" not in path.name:
-        raise ValueError(f"The labels of {path} are found by putting 'labels' for 'images' in its name, which has none.")
-    labels = read_idx(_find(path.parent, path.name.removesuffix(".gz").replace("images", "labels").replace("idx3", "idx1") + "*"), 1)
+        raise ValueError(
+            f"The labels of {path} are found by putting 'labels' for 'images' in its name, which has none."
+        )
+    labels = read_idx(
+        _find(
+            path.parent,
+            path.name.removesuffix(".gz").replace("images", "labels").replace("idx3", "idx1") + "*",
+        ),
+        1,
+    )
     if len(labels) != len(pictures):
         raise ValueError(f"{path} has {len(pictures):,} images, but there are {len(labels):,} labels.")
     return Example(pictures, labels.astype(np.int32))

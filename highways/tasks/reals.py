@@ -35,7 +35,16 @@ def two_sequence(lag: int = 100, informative: int = 3, *, kind: str) -> Task:
     # With one noisy element, 1.3% of the sequences of 3b are beyond any classifier.
     allowed = 6 / 256 if kind == "b" else 0.01
     baseline, tolerance = (0.3**2 + 0.1, 0.1) if kind == "c" else (0.25, 0.2)
-    return Task(sample=sample, in_features=1, out_features=1, loss="values", baseline=baseline, lag=lag, tolerance=tolerance, allowed_wrong=allowed)
+    return Task(
+        sample=sample,
+        in_features=1,
+        out_features=1,
+        loss="values",
+        baseline=baseline,
+        lag=lag,
+        tolerance=tolerance,
+        allowed_wrong=allowed,
+    )
 
 
 def marked_pair(lag: int = 100, *, product: bool) -> Task:
@@ -48,17 +57,32 @@ def marked_pair(lag: int = 100, *, product: bool) -> Task:
     def sample(key: Array) -> Example:
         keys = jax.random.split(key, 4)
         length, t = _length(keys[0], lag)
-        first, second = jax.random.randint(keys[1], (), 0, 10), jax.random.randint(keys[2], (), 0, lag // 2 - 1)
+        first, second = (
+            jax.random.randint(keys[1], (), 0, 10),
+            jax.random.randint(keys[2], (), 0, lag // 2 - 1),
+        )
         second += second >= first
         marked = (t == first) | (t == second)
-        values = jnp.where(marked & (t == 0), product, jax.random.uniform(keys[3], t.shape, minval=product - 1))
+        values = jnp.where(
+            marked & (t == 0), product, jax.random.uniform(keys[3], t.shape, minval=product - 1)
+        )
         markers = jnp.where(marked, 1, jnp.where((t == 0) | (t == length - 1), -1, 0))
         target = values[first] * values[second] if product else 0.5 + (values[first] + values[second]) / 4
         return Example(jnp.stack([values, markers], axis=1), target[None], length)
 
     neutral = 0.1 + 0.9 / (lag // 2 - 1)  # the chance that the first value is marked
     baseline = (1 + 2 * neutral) / 9 - ((1 + neutral) / 4) ** 2 if product else (2 - neutral) / 48
-    return Task(sample=sample, in_features=2, out_features=1, loss="values", baseline=baseline, lag=lag, hidden=16, rate=0.01, budget=400_000)
+    return Task(
+        sample=sample,
+        in_features=2,
+        out_features=1,
+        loss="values",
+        baseline=baseline,
+        lag=lag,
+        hidden=16,
+        rate=0.01,
+        budget=400_000,
+    )
 
 
 def adding(lag: int = 100) -> Task:
@@ -69,7 +93,20 @@ def adding(lag: int = 100) -> Task:
         first, second = jax.random.split(key)
         marks = jax.random.randint(first, (2,), jnp.array([0, lag // 2]), jnp.array([lag // 2, lag]))
         values = jax.random.uniform(second, (lag,))
-        return Example(jnp.stack([values, jnp.zeros(lag).at[marks].set(1)], axis=1), values[marks].sum(keepdims=True))
+        return Example(
+            jnp.stack([values, jnp.zeros(lag).at[marks].set(1)], axis=1), values[marks].sum(keepdims=True)
+        )
 
     # The target spans twice the range of the 1997 task's, and so does the tolerance.
-    return Task(sample=sample, in_features=2, out_features=1, loss="values", baseline=1 / 6, lag=lag, tolerance=0.08, hidden=16, rate=0.01, budget=400_000)
+    return Task(
+        sample=sample,
+        in_features=2,
+        out_features=1,
+        loss="values",
+        baseline=1 / 6,
+        lag=lag,
+        tolerance=0.08,
+        hidden=16,
+        rate=0.01,
+        budget=400_000,
+    )

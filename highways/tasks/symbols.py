@@ -24,7 +24,16 @@ def recall(lag: int = 100, *, noisy: bool) -> Task:
 
     baseline = (math.log(2) + noisy * (lag - 1) * math.log(lag - 1)) / lag
     sizes = {"in_features": lag + 1, "out_features": lag + 1}
-    return Task(sample=sample, loss="classes", baseline=baseline, lag=lag, every_step=True, judge_last=noisy, hidden=32, **sizes)
+    return Task(
+        sample=sample,
+        loss="classes",
+        baseline=baseline,
+        lag=lag,
+        every_step=True,
+        judge_last=noisy,
+        hidden=32,
+        **sizes,
+    )
 
 
 def distractor(lag: int = 1000, symbols: int = 50) -> Task:
@@ -37,7 +46,15 @@ def distractor(lag: int = 1000, symbols: int = 50) -> Task:
         xs = jax.random.randint(keys[2], t.shape, 4, 4 + symbols)
         return Example(jnp.select([t == 0, t == 1, t == length - 1], [2, kept, 3], xs), kept, length)
 
-    return Task(sample=sample, in_features=symbols + 4, out_features=2, loss="classes", baseline=math.log(2), lag=lag, budget=16_000)
+    return Task(
+        sample=sample,
+        in_features=symbols + 4,
+        out_features=2,
+        loss="classes",
+        baseline=math.log(2),
+        lag=lag,
+        budget=16_000,
+    )
 
 
 def temporal_order(lag: int = 100, *, marks: int) -> Task:
@@ -53,10 +70,26 @@ def temporal_order(lag: int = 100, *, marks: int) -> Task:
         length = jax.random.randint(keys[0], (), lag, len(t) + 1)
         positions = jax.random.randint(keys[1], (marks,), ranges[:, 0] - 1, ranges[:, 1])
         bits = jax.random.randint(keys[2], (marks,), 0, 2)
-        xs = jax.random.randint(keys[3], t.shape, 2, 6).at[positions].set(6 + bits).at[0].set(0).at[length - 1].set(1)
+        xs = (
+            jax.random.randint(keys[3], t.shape, 2, 6)
+            .at[positions]
+            .set(6 + bits)
+            .at[0]
+            .set(0)
+            .at[length - 1]
+            .set(1)
+        )
         return Example(xs, bits @ 2 ** jnp.arange(marks)[::-1], length)
 
-    return Task(sample=sample, in_features=8, out_features=2**marks, loss="classes", baseline=marks * math.log(2), lag=lag, hidden=16)
+    return Task(
+        sample=sample,
+        in_features=8,
+        out_features=2**marks,
+        loss="classes",
+        baseline=marks * math.log(2),
+        lag=lag,
+        hidden=16,
+    )
 
 
 def copy(lag: int = 100) -> Task:
@@ -68,4 +101,13 @@ def copy(lag: int = 100) -> Task:
 
     baseline = 10 * math.log(8) / (lag + 20)
     recipe = {"hidden": 128, "rate": 0.005, "batch": 32, "budget": 400_000}
-    return Task(sample=sample, in_features=10, out_features=10, loss="classes", baseline=baseline, lag=lag, every_step=True, **recipe)
+    return Task(
+        sample=sample,
+        in_features=10,
+        out_features=10,
+        loss="classes",
+        baseline=baseline,
+        lag=lag,
+        every_step=True,
+        **recipe,
+    )

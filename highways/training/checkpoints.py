@@ -29,13 +29,23 @@ class Checkpoints:
             try:
                 earlier = dict(json.loads(noted.read_text(encoding="utf-8-sig")))
             except (ValueError, TypeError) as error:
-                raise ValueError(f"{noted} is damaged ({error}), so the run cannot be resumed. Start it again.") from None
-            changes = [f"{name} was {earlier[name]!r} and is now {value!r}" for name, value in settings.items() if earlier.get(name, value) != value]
+                raise ValueError(
+                    f"{noted} is damaged ({error}), so the run cannot be resumed. Start it again."
+                ) from None
+            changes = [
+                f"{name} was {earlier[name]!r} and is now {value!r}"
+                for name, value in settings.items()
+                if earlier.get(name, value) != value
+            ]
             if changes:
-                raise ValueError(f"Cannot resume {self.folder.parent} with other settings: {'; '.join(changes)}.")
+                raise ValueError(
+                    f"Cannot resume {self.folder.parent} with other settings: {'; '.join(changes)}."
+                )
             return
         if noted.is_file() and not overwrite:
-            raise ValueError(f"{self.folder.parent} already holds a run. Resume it, overwrite it, or choose another folder.")
+            raise ValueError(
+                f"{self.folder.parent} already holds a run. Resume it, overwrite it, or choose another folder."
+            )
         results.check_free(self.folder.parent, overwrite)
         devices.wait_for_hosts()
         if devices.is_writer():
@@ -52,7 +62,9 @@ class Checkpoints:
             try:
                 found = _checkpointer().restore(saved[max(saved)])
             except Exception as error:
-                raise ValueError(f"The checkpoint {saved[max(saved)]} is damaged. Delete it to train that member again.") from error
+                raise ValueError(
+                    f"The checkpoint {saved[max(saved)]} is damaged. Delete it to train that member again."
+                ) from error
         devices.wait_for_hosts()
         return found
 
@@ -66,7 +78,11 @@ class Checkpoints:
     def _saved(self, member: int) -> dict[int, Path]:
         """Orbax writes under another name, and renames a checkpoint once it is complete."""
         paths = self.folder.iterdir() if self.folder else ()
-        return {int(match[1]): path for path in paths if (match := re.fullmatch(rf"member{member}-update(\d+)", path.name))}
+        return {
+            int(match[1]): path
+            for path in paths
+            if (match := re.fullmatch(rf"member{member}-update(\d+)", path.name))
+        }
 
 
 def _checkpointer() -> Any:
@@ -74,5 +90,9 @@ def _checkpointer() -> Any:
 
     logging.getLogger("absl").setLevel(logging.ERROR)
     host = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host}, barrier_sync_key_prefix=f"host{host}")
-    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+    alone = ocp.options.MultiprocessingOptions(
+        primary_host=host, active_processes={host}, barrier_sync_key_prefix=f"host{host}"
+    )
+    return ocp.Checkpointer(
+        ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
+    )

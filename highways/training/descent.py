@@ -14,7 +14,9 @@ from highways.training.state import Seed, Status, Test, all_finite, where, with_
 from highways.training.traces import TraceRule
 
 
-def backpropagate(recipe: Recipe, weights: Any, batch: Example, carry: Any, objective: Any) -> tuple[Array, Any, Any]:
+def backpropagate(
+    recipe: Recipe, weights: Any, batch: Example, carry: Any, objective: Any
+) -> tuple[Array, Any, Any]:
     """The objective summed over a batch's targets, its gradient, and the last carry.
 
     With a window, the state passes from one window to the next and the gradient does not.
@@ -43,11 +45,17 @@ def backpropagate(recipe: Recipe, weights: Any, batch: Example, carry: Any, obje
 
     lengths = jnp.full(len(batch.xs), recipe.steps) if batch.length is None else batch.length
     carry = with_weights(recipe, weights).first_carry(lengths.shape) if carry is None else carry
-    parts = lengths - jnp.arange(0, recipe.steps, window)[:, None], windows(batch.xs), windows(batch.targets) if task.every_step else None
+    parts = (
+        lengths - jnp.arange(0, recipe.steps, window)[:, None],
+        windows(batch.xs),
+        windows(batch.targets) if task.every_step else None,
+    )
     return jax.lax.scan(one, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, weights), carry), parts)[0]
 
 
-def by_traces(recipe: Recipe, weights: Any, batch: Example, memory: Any, objective: Any) -> tuple[Array, Any, Any]:
+def by_traces(
+    recipe: Recipe, weights: Any, batch: Example, memory: Any, objective: Any
+) -> tuple[Array, Any, Any]:
     """`backpropagate` by the 1997 rule."""
     rule = TraceRule(recipe.sample)
     packed = rule.pack(weights)
@@ -74,7 +82,9 @@ class Descent:
         if recipe.settings.rule == "1997":
             rule = TraceRule(recipe.sample)
             carry = rule.start(rule.pack(weights))
-        return self.optimizer.init(weights), *jax.tree.map(lambda leaf: jnp.stack([leaf] * batch), (recipe.task.stream, carry))
+        return self.optimizer.init(weights), *jax.tree.map(
+            lambda leaf: jnp.stack([leaf] * batch), (recipe.task.stream, carry)
+        )
 
     def advance(self, seed: Seed, task: Task, first: Array, last: Array) -> tuple[Seed, Array]:
         """Make the updates from `first` to `last`, and return their mean loss too."""
@@ -88,8 +98,12 @@ class Descent:
             count = jax.vmap(task.counted)(batch).sum()
             steps, moments = self.optimizer.update(jax.tree.map(lambda slope: slope / count, slopes), moments)
             learner = moments, streams, None if streams is None else carry
-            new = seed._replace(weights=optax.apply_updates(seed.weights, steps), learner=learner, updates=index + 1)
-            new = where(all_finite((loss, new.weights)), new, seed._replace(status=jnp.int32(Status.DIVERGED)))
+            new = seed._replace(
+                weights=optax.apply_updates(seed.weights, steps), learner=learner, updates=index + 1
+            )
+            new = where(
+                all_finite((loss, new.weights)), new, seed._replace(status=jnp.int32(Status.DIVERGED))
+            )
             return where(seed.status == Status.TRAINING, new, seed), total + loss / count
 
         seed, total = jax.lax.fori_loop(first, last, update, (seed, jnp.zeros(())))

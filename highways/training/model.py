@@ -50,15 +50,26 @@ class Model(nnx.Module):
     ):
         def linear(inputs: int, outputs: int, use_bias: bool) -> nnx.Linear:
             def init(named: str) -> Any:
-                return lambda key, shape, dtype: draw(named if spread is None else (-spread, spread), key, shape, dtype)
+                return lambda key, shape, dtype: draw(
+                    named if spread is None else (-spread, spread), key, shape, dtype
+                )
 
-            return nnx.Linear(inputs, outputs, use_bias=use_bias, kernel_init=init("lecun-normal"), bias_init=init("zeros"), rngs=rngs)
+            return nnx.Linear(
+                inputs,
+                outputs,
+                use_bias=use_bias,
+                kernel_init=init("lecun-normal"),
+                bias_init=init("zeros"),
+                rngs=rngs,
+            )
 
         self.in_features, self.every_step, self.logistic = in_features, every_step, spread is not None
         if depth is None:
             self.core = factory(in_features, hidden, rngs=rngs, **options)
             if not isinstance(self.core, nnx.Module) or not hasattr(self.core, "initialize_carry"):
-                raise TypeError(f"A member to train is an NNX cell with initialize_carry, but got {type(self.core).__name__}.")
+                raise TypeError(
+                    f"A member to train is an NNX cell with initialize_carry, but got {type(self.core).__name__}."
+                )
         else:
             self.core = Stack(lambda rngs: factory(0, hidden, rngs=rngs, **options), depth, rngs=rngs)
         self.stem = None if depth is None else linear(in_features, hidden, True)
@@ -82,7 +93,13 @@ class Model(nnx.Module):
         step = _Step(self, feature_axes=0 if symbols else 1)
         batch = xs.shape[: xs.ndim - step.num_feature_axes - 1]
         carry = self.first_carry(batch) if carry is None else carry
-        (carry, last), ys = unroll(step, xs, carry=(carry, step.initialize_carry(batch + xs.shape[len(batch) + 1 :])[1]), lengths=lengths, remat=remat)
+        (carry, last), ys = unroll(
+            step,
+            xs,
+            carry=(carry, step.initialize_carry(batch + xs.shape[len(batch) + 1 :])[1]),
+            lengths=lengths,
+            remat=remat,
+        )
         outputs = self.readout(ys if self.every_step else last)
         return carry, outputs if self.shortcut is None else outputs + self.shortcut(self.encode(xs))
 
@@ -109,17 +126,39 @@ class _Step(nnx.Module):
         return self.model.first_carry(batch), last
 
 
-def model_record(labels: dict[str, Any], factory: Any, options: Mapping[str, Any], sizes: Mapping[str, Any], weights: Any) -> Record:
+def model_record(
+    labels: dict[str, Any], factory: Any, options: Mapping[str, Any], sizes: Mapping[str, Any], weights: Any
+) -> Record:
     """The weights of all seeds, with what it takes to build their model again."""
-    options = {name: value for name, value in options.items() if name == "use_bias" or not name.endswith(_INITIAL_VALUES)}
+    options = {
+        name: value
+        for name, value in options.items()
+        if name == "use_bias" or not name.endswith(_INITIAL_VALUES)
+    }
     name = next((name for name, kind in CLASSES.items() if kind is factory), None)
     stored = {name: value for name, value in options.items() if isinstance(value, str | int | float | None)}
-    summary = {"family": name if len(stored) == len(options) else None, "options": stored, "sizes": dict(sizes)}
-    return Record("model", labels, summary, {_key(path): np.asarray(leaf, np.promote_types(leaf.dtype, np.float32)) for path, leaf in jax.tree.leaves_with_path(weights)})
+    summary = {
+        "family": name if len(stored) == len(options) else None,
+        "options": stored,
+        "sizes": dict(sizes),
+    }
+    return Record(
+        "model",
+        labels,
+        summary,
+        {
+            _key(path): np.asarray(leaf, np.promote_types(leaf.dtype, np.float32))
+            for path, leaf in jax.tree.leaves_with_path(weights)
+        },
+    )
 
 
 def load_model(
-    run: Run | str | os.PathLike[str], member: str | None = None, seed: int | None = None, *, factory: Any = None
+    run: Run | str | os.PathLike[str],
+    member: str | None = None,
+    seed: int | None = None,
+    *,
+    factory: Any = None,
 ) -> Model:
     """A trained model from a run of `train`, or from its folder.
 
@@ -132,18 +171,31 @@ def load_model(
     found = run.select("model", **({} if member is None else {"member": member}))
     if len(found) != 1:
         members = ", ".join(record["member"] for record in run.select("model"))
-        raise ValueError(f"Choose a member from {members}." if members else "This run has no trained weights.")
+        raise ValueError(
+            f"Choose a member from {members}." if members else "This run has no trained weights."
+        )
     if seed is not None and seed not in run.seeds:
         raise ValueError(f"The run has the seeds {run.seeds}, and not {seed}.")
     (record,), index = found, 0 if seed is None else run.seeds.index(seed)
     if factory is None and record["family"] is None:
-        raise ValueError(f"{record['member']} was built with code of your own. Pass that as factory=, or name it in --members.")
-    model = Model(factory or member_class(record["family"]), record["options"], **record["sizes"], rngs=nnx.Rngs(0))
+        raise ValueError(
+            f"{record['member']} was built with code of your own. Pass that as factory=, or name it in --members."
+        )
+    model = Model(
+        factory or member_class(record["family"]), record["options"], **record["sizes"], rngs=nnx.Rngs(0)
+    )
     weights = nnx.state(model, nnx.Param)
     expected = {_key(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(weights)}
     if expected != (stored := {name: array.shape[1:] for name, array in record.arrays.items()}):
-        raise ValueError(f"The model of {record['member']} has the weights {expected}, but the run holds {stored}.")
-    nnx.update(model, jax.tree.map_with_path(lambda path, like: jnp.asarray(record.arrays[_key(path)][index], like.dtype), weights))
+        raise ValueError(
+            f"The model of {record['member']} has the weights {expected}, but the run holds {stored}."
+        )
+    nnx.update(
+        model,
+        jax.tree.map_with_path(
+            lambda path, like: jnp.asarray(record.arrays[_key(path)][index], like.dtype), weights
+        ),
+    )
     return model
 
 

@@ -55,13 +55,19 @@ class Online:
                 example = jax.tree.map(lambda array: array[seed.updates - start], drawn)
                 packed, loss, outputs = self._learn(seed.weights, example, task, like)
                 seed = seed._replace(weights=packed, updates=seed.updates + 1)
-                return self._watch(seed, jnp.abs(sigmoid(outputs) - task.dense(example.targets)).max(), task), total + loss
+                return self._watch(
+                    seed, jnp.abs(sigmoid(outputs) - task.dense(example.targets)).max(), task
+                ), total + loss
 
             return jax.lax.while_loop(partial(_goes_on, jnp.minimum(start + block, last)), learn_one, now)
 
         like = seed.weights
-        new, total = jax.lax.while_loop(partial(_goes_on, last), learn_block, (seed._replace(weights=self.rule.pack(like)), jnp.zeros(())))
-        return _settled(seed, new._replace(weights=self.rule.unpack(new.weights, like))), total / (new.updates - first)
+        new, total = jax.lax.while_loop(
+            partial(_goes_on, last), learn_block, (seed._replace(weights=self.rule.pack(like)), jnp.zeros(()))
+        )
+        return _settled(seed, new._replace(weights=self.rule.unpack(new.weights, like))), total / (
+            new.updates - first
+        )
 
     def test(self, seed: Seed, task: Task) -> Test:
         return state.test(self.recipe, task, seed)
@@ -69,15 +75,23 @@ class Online:
     def _learn(self, packed: Packed, example: Example, task: Task, like: Any) -> tuple[Packed, Array, Array]:
         rate, objective = self.recipe.settings.rate, partial(half_square, task)
         if self.recipe.settings.rule == "1997":
-            packed, _, loss, outputs = self.rule.run(packed, self.rule.start(packed), example, objective, rate)
+            packed, _, loss, outputs = self.rule.run(
+                packed, self.rule.start(packed), example, objective, rate
+            )
             return packed, loss, outputs
 
         def total(weights: Any) -> tuple[Array, Array]:
-            outputs = with_weights(self.recipe, weights).run(example.xs, example.length, remat=self.recipe.remat)[1]
+            outputs = with_weights(self.recipe, weights).run(
+                example.xs, example.length, remat=self.recipe.remat
+            )[1]
             return jnp.where(task.counted(example), objective(outputs, example.targets), 0).sum(), outputs
 
         (loss, outputs), slopes = jax.value_and_grad(total, has_aux=True)(self.rule.unpack(packed, like))
-        return jax.tree.map(lambda weight, slope: weight - rate * slope, packed, self.rule.pack(slopes)), loss, outputs
+        return (
+            jax.tree.map(lambda weight, slope: weight - rate * slope, packed, self.rule.pack(slopes)),
+            loss,
+            outputs,
+        )
 
     def _watch(self, seed: Seed, error: Array, task: Task) -> Seed:
         if seed.learner is None:
@@ -87,7 +101,10 @@ class Online:
         wrong += (errors[place] < tolerance).astype(jnp.int32) - (error < tolerance)
         total += error - errors[place]
         solved = (seed.updates >= stop.size) & (wrong <= stop.wrong) & (total / stop.size < stop.error)
-        return seed._replace(learner=Latest(errors.at[place].set(error), wrong, total), status=solved.astype(jnp.int32) * Status.SOLVED)
+        return seed._replace(
+            learner=Latest(errors.at[place].set(error), wrong, total),
+            status=solved.astype(jnp.int32) * Status.SOLVED,
+        )
 
 
 class Continual:
@@ -106,39 +123,75 @@ class Continual:
     def advance(self, seed: Seed, task: Task, first: Array, last: Array) -> tuple[Seed, Array]:
         def learn(now: tuple[Seed, Array]) -> tuple[Seed, Array]:
             seed, total = now
-            packed, length, loss, _ = self._stream(seed.weights, task, seed.key(0, seed.updates), self.recipe.settings.rate)
+            packed, length, loss, _ = self._stream(
+                seed.weights, task, seed.key(0, seed.updates), self.recipe.settings.rate
+            )
 
             def perfect(index: Array) -> Array:
                 key = jax.random.fold_in(seed.key(1, seed.updates), index)
                 return (index < self.stop.size) & (self._stream(packed, task, key, None)[3])
 
             solved = jax.lax.while_loop(perfect, lambda index: index + 1, 0) == self.stop.size
-            return Seed(seed.seed, packed, None, seed.updates + 1, solved.astype(jnp.int32) * Status.SOLVED), total + loss / length
+            return Seed(
+                seed.seed, packed, None, seed.updates + 1, solved.astype(jnp.int32) * Status.SOLVED
+            ), total + loss / length
 
-        new, total = jax.lax.while_loop(partial(_goes_on, last), learn, (seed._replace(weights=self.rule.pack(seed.weights)), jnp.zeros(())))
-        return _settled(seed, new._replace(weights=self.rule.unpack(new.weights, seed.weights))), total / (new.updates - first)
+        new, total = jax.lax.while_loop(
+            partial(_goes_on, last),
+            learn,
+            (seed._replace(weights=self.rule.pack(seed.weights)), jnp.zeros(())),
+        )
+        return _settled(seed, new._replace(weights=self.rule.unpack(new.weights, seed.weights))), total / (
+            new.updates - first
+        )
 
     def test(self, seed: Seed, task: Task) -> Test:
         """For the curves alone."""
         return state.test(self.recipe, task, seed)._replace(passed=jnp.array(False))
 
-    def _stream(self, packed: Packed, task: Task, key: Array, rate: float | None) -> tuple[Packed, Array, Array, Array]:
+    def _stream(
+        self, packed: Packed, task: Task, key: Array, rate: float | None
+    ) -> tuple[Packed, Array, Array, Array]:
         """The weights after one stream, its length, its summed objective, and whether it had no error."""
 
         def symbol(now: Any) -> Any:
             packed, memory, place, t, total, _, coins = now
             place, (x, legal) = reber.advance(place, (coins >> (t % 32).astype(jnp.uint32)) & 1)
             memory, activity = self.rule.advance(packed, memory, x)
-            outputs, loss, slopes = self.rule.answer(packed, memory, activity, legal, partial(half_square, task))
-            packed = packed if rate is None else jax.tree.map(lambda weight, slope: weight - rate * slope, packed, slopes)
-            return packed, memory, place, t + 1, total + loss, jnp.abs(sigmoid(outputs) - legal).max() < self.stop.tolerance, coins
+            outputs, loss, slopes = self.rule.answer(
+                packed, memory, activity, legal, partial(half_square, task)
+            )
+            packed = (
+                packed
+                if rate is None
+                else jax.tree.map(lambda weight, slope: weight - rate * slope, packed, slopes)
+            )
+            return (
+                packed,
+                memory,
+                place,
+                t + 1,
+                total + loss,
+                jnp.abs(sigmoid(outputs) - legal).max() < self.stop.tolerance,
+                coins,
+            )
 
         def word(now: Any) -> Any:
             start, coins = now[3], jax.random.bits(jax.random.fold_in(key, now[3]), dtype=jnp.uint32)
             return jax.lax.while_loop(lambda now: now[5] & (now[3] < start + 32), symbol, (*now[:-1], coins))
 
-        first = packed, self.rule.start(packed), jnp.int32(0), jnp.int32(0), jnp.zeros(()), jnp.array(True), jnp.uint32(0)
-        packed, _, _, length, total, right, _ = jax.lax.while_loop(lambda now: now[5] & (now[3] < LONGEST_STREAM), word, first)
+        first = (
+            packed,
+            self.rule.start(packed),
+            jnp.int32(0),
+            jnp.int32(0),
+            jnp.zeros(()),
+            jnp.array(True),
+            jnp.uint32(0),
+        )
+        packed, _, _, length, total, right, _ = jax.lax.while_loop(
+            lambda now: now[5] & (now[3] < LONGEST_STREAM), word, first
+        )
         return packed, length, total, right
 
 

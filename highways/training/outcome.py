@@ -32,7 +32,14 @@ def outcome(recipe: Recipe, history: History) -> tuple[list[Record], list[dict[s
     solved, sequences = seeds.status == Status.SOLVED, seeds.updates.astype(np.int64) * settings.batch
     arrays = {"train_step": checks, "sequences": checks * settings.batch, "points": points, "solved": solved}
     lag = f", lag {settings.lag:,}" if settings.lag else ""
-    about = {"task": f"{task.name}{lag}, {settings.recipe} recipe", "baseline": task.baseline, "loss_name": LOSS_NAMES[task.loss], "symbols": outline(task).xs.dtype.kind in "iu", "solvable": bool(recipe.stop), "judged": bool(recipe.stop) or task.loss != "values"}
+    about = {
+        "task": f"{task.name}{lag}, {settings.recipe} recipe",
+        "baseline": task.baseline,
+        "loss_name": LOSS_NAMES[task.loss],
+        "symbols": outline(task).xs.dtype.kind in "iu",
+        "solvable": bool(recipe.stop),
+        "judged": bool(recipe.stop) or task.loss != "values",
+    }
     found = [
         Record("learning", labels, about, arrays | dict(zip(CURVES, curves.swapaxes(0, 1), strict=True))),
         model_record(labels, recipe.factory, recipe.options, recipe.sizes, seeds.weights),
@@ -68,10 +75,18 @@ def _inside(recipe: Recipe, history: History, labels: dict[str, Any]) -> list[Re
 
     def measure(weights: Any, examples: Any) -> Any:
         model = with_weights(recipe, weights)
-        with prepare(model.core, arguments.through_either(model.core, model.encode(examples.xs), None, examples.length, None, None), None) as setup:
+        with prepare(
+            model.core,
+            arguments.through_either(
+                model.core, model.encode(examples.xs), None, examples.length, None, None
+            ),
+            None,
+        ) as setup:
             return flows(setup, [Request(None, None, "total")], "rms", method, 8, settings.seed)[0]
 
-    program = devices.on_each_device(lambda weights, examples: devices.each_seed(lambda own: measure(own, examples), weights, 1))
+    program = devices.on_each_device(
+        lambda weights, examples: devices.each_seed(lambda own: measure(own, examples), weights, 1)
+    )
     snapshots = history.snapshots | {history.checks[-1]: history.seeds.weights}
     chosen = np.unique(np.linspace(len(snapshots) - 1, 0, settings.flow_points).round().astype(int))
     found = []
@@ -82,5 +97,9 @@ def _inside(recipe: Recipe, history: History, labels: dict[str, Any]) -> list[Re
     model = with_weights(recipe, jax.tree.map(lambda array: array[0], history.seeds.weights))
     if isinstance(model.core, Cell):
         example = trace(model.core, model.encode(records.longest(examples.xs, examples.length)))
-        found.append(records.trace_record(example, jax.tree.leaves(model.core.parts)[0], labels | {"variant": "trained"}))
+        found.append(
+            records.trace_record(
+                example, jax.tree.leaves(model.core.parts)[0], labels | {"variant": "trained"}
+            )
+        )
     return found

@@ -61,8 +61,16 @@ class Recipe:
         weights = 4.0 * count_parameters(self.sample) * (8 + 4 * settings.batch * (settings.rule == "1997"))
         if settings.rule == "1997":
             return data + weights
-        outputs = 16.0 * settings.batch * self.steps * (self.task.out_features + settings.hidden) * self.task.every_step
-        return data + weights + outputs + self._history(2 * math.isqrt(self.steps) if self.remat else self.steps)
+        outputs = (
+            16.0
+            * settings.batch
+            * self.steps
+            * (self.task.out_features + settings.hidden)
+            * self.task.every_step
+        )
+        return (
+            data + weights + outputs + self._history(2 * math.isqrt(self.steps) if self.remat else self.steps)
+        )
 
     @property
     def together(self) -> int:
@@ -71,34 +79,70 @@ class Recipe:
         return max(1, int(room // self.seed_bytes))
 
     def _history(self, steps: int) -> float:
-        return 4.0 * _RESIDUALS * self.settings.batch * self.settings.hidden * min(steps, self.settings.window or steps)
+        return (
+            4.0
+            * _RESIDUALS
+            * self.settings.batch
+            * self.settings.hidden
+            * min(steps, self.settings.window or steps)
+        )
 
 
 def filled_in(settings: TrainSettings, task: Task) -> TrainSettings:
     """The settings, with the task's or the paper's values in place of each None."""
-    defaults: dict[str, Any] = {"hidden": task.hidden, "rate": task.rate, "batch": task.batch, "budget": task.budget, "clip": 1.0, "rule": "bptt"}
+    defaults: dict[str, Any] = {
+        "hidden": task.hidden,
+        "rate": task.rate,
+        "batch": task.batch,
+        "budget": task.budget,
+        "clip": 1.0,
+        "rule": "bptt",
+    }
     if settings.recipe == "paper":
         paper = papers.paper_for(task)
-        defaults = {"hidden": paper.cells, "rate": paper.rate, "batch": 1, "budget": paper.budget, "clip": 0.0, "rule": "1997"}
+        defaults = {
+            "hidden": paper.cells,
+            "rate": paper.rate,
+            "batch": 1,
+            "budget": paper.budget,
+            "clip": 0.0,
+            "rule": "1997",
+        }
         if settings.batch not in (None, 1) or settings.clip or settings.window or settings.test_size:
-            raise ValueError("The paper's recipe learns online by its own stopping rule: no batch, clip, window or test_size.")
+            raise ValueError(
+                "The paper's recipe learns online by its own stopping rule: no batch, clip, window or test_size."
+            )
         if task.stream is not None and settings.rule == "bptt":
-            raise ValueError("The paper's recipe for an endless stream learns at every symbol, so it needs the rule '1997'.")
+            raise ValueError(
+                "The paper's recipe for an endless stream learns at every symbol, so it needs the rule '1997'."
+            )
     else:
         defaults["test_size"] = 512 if task.held_out is None else 2000
     defaults |= {"depth": 10} if task.axis == "depth" else {}
-    full: Any = replace(settings, **{name: value for name, value in defaults.items() if getattr(settings, name) is None})
+    full: Any = replace(
+        settings, **{name: value for name, value in defaults.items() if getattr(settings, name) is None}
+    )
 
     if not 0 < full.rate < math.inf or not 0 <= full.clip < math.inf or not full.checkpoint_every >= 0:
-        raise ValueError(f"rate must be above 0, and clip and checkpoint_every at least 0, but they are {full.rate}, {full.clip} and {full.checkpoint_every}.")
+        raise ValueError(
+            f"rate must be above 0, and clip and checkpoint_every at least 0, but they are {full.rate}, {full.clip} and {full.checkpoint_every}."
+        )
     if task.axis == "time" and full.depth:
-        raise ValueError(f"depth is for a task through depth, such as image-flat, and {task.name} runs through time.")
+        raise ValueError(
+            f"depth is for a task through depth, such as image-flat, and {task.name} runs through time."
+        )
     if (full.window or full.remat) and (task.axis == "depth" or full.rule == "1997"):
         raise ValueError("window and remat are for backpropagation through time, with the rule 'bptt'.")
     if full.budget < full.batch:
-        raise ValueError(f"budget counts sequences and must be at least one batch of {full.batch}, but is {full.budget}.")
-    between = full.check_every or (500 if full.recipe == "paper" else 800 if task.held_out is None else full.budget // 10)
-    test_size = full.test_size and min(full.test_size, full.test_size if task.held_out is None else len(task.held_out.xs))
+        raise ValueError(
+            f"budget counts sequences and must be at least one batch of {full.batch}, but is {full.budget}."
+        )
+    between = full.check_every or (
+        500 if full.recipe == "paper" else 800 if task.held_out is None else full.budget // 10
+    )
+    test_size = full.test_size and min(
+        full.test_size, full.test_size if task.held_out is None else len(task.held_out.xs)
+    )
     return replace(full, check_every=full.batch * max(1, between // full.batch), test_size=test_size)
 
 
@@ -106,28 +150,60 @@ def recipes(members: Mapping[str, Any], task: Task, settings: Any, notes: list[s
     """One for each member, checked so that nothing fails once training has started."""
     for label, member in members.items():
         if is_built(member):
-            raise TypeError(f"{label} is already built. Training builds a model for each seed, so pass a name or a factory.")
+            raise TypeError(
+                f"{label} is already built. Training builds a model for each seed, so pass a name or a factory."
+            )
         if settings.recipe == "paper" and member is not LSTM1997Cell:
             raise ValueError(f"The paper's recipe is that of lstm-1997, and not of {label}.")
-    sizes = {"in_features": task.in_features, "hidden": settings.hidden, "out_features": task.out_features, "every_step": task.every_step, "depth": settings.depth}
-    stop = None if task.allowed_wrong is None else Stop(settings.test_size, int(task.allowed_wrong * (settings.test_size or 0)))
+    sizes = {
+        "in_features": task.in_features,
+        "hidden": settings.hidden,
+        "out_features": task.out_features,
+        "every_step": task.every_step,
+        "depth": settings.depth,
+    }
+    stop = (
+        None
+        if task.allowed_wrong is None
+        else Stop(settings.test_size, int(task.allowed_wrong * (settings.test_size or 0)))
+    )
     span = math.log(settings.depth or task.lag)
     start: dict[str, Any] = {} if "chrono" in settings.options else {"keep_bias": span, "write_bias": -span}
     if settings.recipe == "paper":
         paper = papers.paper_for(task)
-        stop, task = paper.stop, papers.with_fixed_strings(task, settings.seed) if task.name == "reber" else task
+        stop, task = (
+            paper.stop,
+            papers.with_fixed_strings(task, settings.seed) if task.name == "reber" else task,
+        )
         sizes |= {"spread": paper.spread, "output_bias": paper.output_bias, "shortcut": paper.shortcut}
-        start = dict.fromkeys(("kernel_init", "recurrent_kernel_init", "bias_init"), (-paper.spread, paper.spread)) | paper.options
+        start = (
+            dict.fromkeys(
+                ("kernel_init", "recurrent_kernel_init", "bias_init"), (-paper.spread, paper.spread)
+            )
+            | paper.options
+        )
 
     share_out(members, settings.options, notes)
     found = []
     for label, member in members.items():
         wanted = (start if is_cell_class(member) else {}) | dict(settings.options)
         taken = options_taken(member, wanted)
-        recipe = Recipe(label, member, {name: value for name, value in wanted.items() if name in taken}, sizes, task, stop, settings)
+        recipe = Recipe(
+            label,
+            member,
+            {name: value for name, value in wanted.items() if name in taken},
+            sizes,
+            task,
+            stop,
+            settings,
+        )
         if settings.rule == "1997":
             traces.check_fits(label, recipe.sample.core)
         stored = 4.0 * count_parameters(recipe.sample) * settings.seeds * 24
-        memory.require(recipe.seed_bytes + stored, f"Training {label} over {recipe.steps:,} steps", "Use a shorter lag, or a smaller batch, width or number of seeds.")
+        memory.require(
+            recipe.seed_bytes + stored,
+            f"Training {label} over {recipe.steps:,} steps",
+            "Use a shorter lag, or a smaller batch, width or number of seeds.",
+        )
         found.append(recipe)
     return found

@@ -80,18 +80,25 @@ def test(recipe: Recipe, task: Task, seed: Seed) -> Test:
             return (carry, streams), found
 
         first = model.first_carry((chunk,)), jax.tree.map(lambda leaf: jnp.stack([leaf] * chunk), task.stream)
-        return jax.tree.map(lambda array: array.mean(axis=0), jax.lax.scan(stretch, first, jax.random.split(key, _STREAM_STRETCHES))[1])
+        return jax.tree.map(
+            lambda array: array.mean(axis=0),
+            jax.lax.scan(stretch, first, jax.random.split(key, _STREAM_STRETCHES))[1],
+        )
 
     def score(carry: Any, examples: Example) -> tuple[Any, Score]:
         carry, outputs = model.run(examples.xs, examples.length, carry)
-        return carry, jax.vmap(lambda *pair: task.score(*pair, model.logistic, stop and stop.tolerance))(outputs, examples)
+        return carry, jax.vmap(lambda *pair: task.score(*pair, model.logistic, stop and stop.tolerance))(
+            outputs, examples
+        )
 
     def more(state: tuple[Array, Score]) -> tuple[Array, Score]:
         done, total = state
         found = scores(done)
         found = found._replace(wrong=found.wrong > 0) if stop else found
         counted = done + jnp.arange(chunk) < size
-        return jnp.minimum(done + chunk, size), jax.tree.map(lambda a, b: a + jnp.where(counted, b, 0).sum(dtype=a.dtype), total, found)
+        return jnp.minimum(done + chunk, size), jax.tree.map(
+            lambda a, b: a + jnp.where(counted, b, 0).sum(dtype=a.dtype), total, found
+        )
 
     allowed, zero = stop.wrong if stop else 0, jnp.zeros((), jnp.float32)
     done, total = jax.lax.while_loop(
@@ -99,5 +106,9 @@ def test(recipe: Recipe, task: Task, seed: Seed) -> Test:
         more,
         (jnp.zeros((), jnp.int32), Score(zero, zero, zero, zero)),
     )
-    passed = (total.wrong <= allowed) & (total.error / done < stop.error) if stop and not stop.in_training else jnp.array(False)
+    passed = (
+        (total.wrong <= allowed) & (total.error / done < stop.error)
+        if stop and not stop.in_training
+        else jnp.array(False)
+    )
     return Test(total.loss / total.targets, total.wrong / (done if stop else total.targets), passed)

@@ -64,16 +64,24 @@ class TraceRule:
         self.writers = [unit for unit in self.sizes if unit != "output"]
         self.per_block = getattr(self.cell, "cells_per_block", 1)
         self.fed_back = 0 if self.cell.affine.state_kernel is None else self.cell.affine.state_kernel.shape[0]
-        self.has_bias = np.concatenate([np.full(size, unit in self.cell.affine.biased) for unit, size in self.sizes.items()])
+        self.has_bias = np.concatenate(
+            [np.full(size, unit in self.cell.affine.biased) for unit, size in self.sizes.items()]
+        )
 
     def pack(self, weights: Any) -> Packed:
         """From a pytree like `nnx.state(model, nnx.Param)`."""
         affine, readout = weights["core"]["affine"], weights["readout"]
         dtype = readout["kernel"][...].dtype
         bias = jnp.zeros(len(self.has_bias), dtype)
-        bias = bias.at[self.has_bias.nonzero()].set(affine["bias"][...], unique_indices=True) if "bias" in affine else bias
+        bias = (
+            bias.at[self.has_bias.nonzero()].set(affine["bias"][...], unique_indices=True)
+            if "bias" in affine
+            else bias
+        )
         kernels = [affine[name][...] for name in ("input_kernel", "state_kernel") if name in affine]
-        last = readout["bias"][...] if "bias" in readout else jnp.zeros(self.model.readout.out_features, dtype)
+        last = (
+            readout["bias"][...] if "bias" in readout else jnp.zeros(self.model.readout.out_features, dtype)
+        )
         shortcut = [weights["shortcut"]["kernel"][...]] if "shortcut" in weights else []
         return Packed(jnp.vstack([*kernels, bias]), jnp.vstack([readout["kernel"][...], *shortcut, last]))
 
@@ -87,15 +95,26 @@ class TraceRule:
         return Memory(jnp.zeros(cells, dtype), jnp.zeros(self.fed_back, dtype), traces)
 
     def advance(self, packed: Packed, memory: Memory, x: Array) -> tuple[Memory, Activity]:
-        z = jnp.concatenate([self.model.encode(x).astype(memory.c.dtype), memory.fed_back, jnp.ones(1, memory.c.dtype)])
+        z = jnp.concatenate(
+            [self.model.encode(x).astype(memory.c.dtype), memory.fed_back, jnp.ones(1, memory.c.dtype)]
+        )
         net = _times(z, packed.hidden)
         squashed, slopes = map(self.cell.affine.split, _with_slope(sigmoid, net))
-        gate, slope = ({unit: self._for_cells(own[unit]) for unit in own if unit != "candidate"} for own in (squashed, slopes))
-        candidate, candidate_slope = _with_slope(self.cell.activation, self.cell.affine.split(net)["candidate"])
+        gate, slope = (
+            {unit: self._for_cells(own[unit]) for unit in own if unit != "candidate"}
+            for own in (squashed, slopes)
+        )
+        candidate, candidate_slope = _with_slope(
+            self.cell.activation, self.cell.affine.split(net)["candidate"]
+        )
 
         keep = gate.get("keep", 1)
         c = keep * memory.c + gate["write"] * candidate
-        effect = {"write": slope["write"] * candidate, "keep": slope.get("keep", 0) * memory.c, "candidate": gate["write"] * candidate_slope}
+        effect = {
+            "write": slope["write"] * candidate,
+            "keep": slope.get("keep", 0) * memory.c,
+            "candidate": gate["write"] * candidate_slope,
+        }
         kept = jnp.tile(keep, len(self.writers)) * memory.traces if "keep" in gate else memory.traces
         traces = kept + z[:, None] * jnp.concatenate([effect[unit] for unit in self.writers])
 
@@ -103,7 +122,9 @@ class TraceRule:
         fed_back = jnp.concatenate([h, *(squashed[unit] for unit in gate)])[: self.fed_back]
         return Memory(c, fed_back, traces), Activity(z, gate.get("output", 1), slope.get("output", 0))
 
-    def answer(self, packed: Packed, memory: Memory, activity: Activity, target: Array, objective: Objective) -> tuple[Array, Array, Packed]:
+    def answer(
+        self, packed: Packed, memory: Memory, activity: Activity, target: Array, objective: Objective
+    ) -> tuple[Array, Array, Packed]:
         """The outputs after a step, their objective, and its gradient."""
         squashed, squash_slope = _with_slope(self.cell._squash, memory.c)
         x = activity.z[: self.model.in_features * (self.model.shortcut is not None)]
@@ -114,10 +135,18 @@ class TraceRule:
         at_h = _times(error, packed.output[: len(squashed)].T)
         at_c = at_h * activity.output_gate * squash_slope
         each = dict(zip(self.writers, jnp.split(memory.traces, len(self.writers), axis=1), strict=True))
-        each = {unit: at_c * trace for unit, trace in each.items()} | {"output": activity.z[:, None] * (at_h * squashed * activity.output_slope)}
-        hidden = jnp.hstack([each[unit].reshape(len(activity.z), size, -1).sum(axis=-1) for unit, size in self.sizes.items()])
+        each = {unit: at_c * trace for unit, trace in each.items()} | {
+            "output": activity.z[:, None] * (at_h * squashed * activity.output_slope)
+        }
+        hidden = jnp.hstack(
+            [each[unit].reshape(len(activity.z), size, -1).sum(axis=-1) for unit, size in self.sizes.items()]
+        )
         output = read[:, None] * error
-        return outputs, loss, Packed(_without_bias(hidden, self.has_bias), _without_bias(output, self.model.readout.use_bias))
+        return (
+            outputs,
+            loss,
+            Packed(_without_bias(hidden, self.has_bias), _without_bias(output, self.model.readout.use_bias)),
+        )
 
     def run(
         self, packed: Packed, memory: Memory, example: Any, objective: Objective, rate: Any = None
@@ -134,7 +163,9 @@ class TraceRule:
             result, memory, total, _ = state
             now = packed if rate is None else result
             memory, activity = self.advance(now, memory, _row(xs, t))
-            outputs, loss, gradient = self.answer(now, memory, activity, _row(targets, t) if self.model.every_step else targets, objective)
+            outputs, loss, gradient = self.answer(
+                now, memory, activity, _row(targets, t) if self.model.every_step else targets, objective
+            )
             result = jax.tree.map(lambda a, g: a + g if rate is None else a - rate * g, result, gradient)
             return result, memory, total + loss, outputs
 
@@ -142,7 +173,9 @@ class TraceRule:
         nothing = jnp.zeros((), memory.c.dtype), jnp.zeros_like(packed.output[0])
         if self.model.every_step:
             return jax.lax.fori_loop(0, length, scored, (first, memory, *nothing))
-        memory = jax.lax.fori_loop(0, length - 1, lambda t, memory: self.advance(packed, memory, _row(xs, t))[0], memory)
+        memory = jax.lax.fori_loop(
+            0, length - 1, lambda t, memory: self.advance(packed, memory, _row(xs, t))[0], memory
+        )
         return scored(length - 1, (first, memory, *nothing))
 
     def _for_cells(self, gates: Array) -> Array:

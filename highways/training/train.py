@@ -53,13 +53,23 @@ def train(
     if resume and (out is None or overwrite):
         raise ValueError("resume needs the folder out, and cannot go with overwrite.")
     factory = load_factory(task) if isinstance(task, str) and ":" in task else task
-    problem = make_task(factory, lag=given.lag, symbols=given.symbols, informative=given.informative, data=given.data)
+    problem = make_task(
+        factory, lag=given.lag, symbols=given.symbols, informative=given.informative, data=given.data
+    )
     full, notes = filled_in(given, problem), [f"{problem.name}: {problem.about}."] * bool(problem.about)
     if members is None:
-        members = ["lstm-1997"] if full.recipe == "paper" else ["lstm-1997", "lstm-no-forget", "lstm"] if full.rule == "1997" else MEMBERS
+        members = (
+            ["lstm-1997"]
+            if full.recipe == "paper"
+            else ["lstm-1997", "lstm-no-forget", "lstm"]
+            if full.rule == "1997"
+            else MEMBERS
+        )
     plans = recipes(named(members), problem, full, notes)
 
-    stored = results.plain({"task": problem.name, "members": [recipe.label for recipe in plans], **full.record()})
+    stored = results.plain(
+        {"task": problem.name, "members": [recipe.label for recipe in plans], **full.record()}
+    )
     checkpoints = Checkpoints(None if out is None else Path(out))
     binding = {name: value for name, value in stored.items() if name not in ("checkpoint_every", "data")}
     checkpoints.begin(binding | {"the data's digest": _digest(problem)}, resume, overwrite)
@@ -68,10 +78,22 @@ def train(
     for index, recipe in enumerate(plans):
         own, rows = outcome(recipe, fit(recipe, index, checkpoints, progress or (lambda *_: None)))
         found, summary = found + own, summary + rows
-    notes += [f"{row['member']}, seed {row['seed']}, diverged after {row['sequences']:,} sequences." for row in summary if row["diverged"]]
+    notes += [
+        f"{row['member']}, seed {row['seed']}, diverged after {row['sequences']:,} sequences."
+        for row in summary
+        if row["diverged"]
+    ]
     if doubts := records.doubts(found, remedy=""):
         warnings.warn(f"Not every flow is resolved. {doubts[0]}", PrecisionWarning, stacklevel=2)
-    run = Run("train", stored, list(range(full.seed, full.seed + full.seeds)), found, summary, notes + doubts, results.environment(jax.devices()))
+    run = Run(
+        "train",
+        stored,
+        list(range(full.seed, full.seed + full.seeds)),
+        found,
+        summary,
+        notes + doubts,
+        results.environment(jax.devices()),
+    )
     if out is not None and devices.is_writer():
         run._write(Path(out))
     return run
