@@ -70,7 +70,8 @@ def main(files: list[str]) -> None:
     jax.block_until_ready(measuring(lstm(2048), "sketch")())
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(
-        f"A sketch at width 2,048, with building and compiling: {time.perf_counter() - start:.0f} s, {peak / 1e9:.1f} GB"
+        f"A sketch at width 2,048, with building and compiling: {time.perf_counter() - start:.0f} s, "
+        f"{peak / 1e9:.1f} GB"
     )
 
     narrow = lstm(32)

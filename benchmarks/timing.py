@@ -27,7 +27,8 @@ def race(functions: dict[str, Callable[[], Any]], seconds: float = 2.0) -> dict[
 
 def machine() -> None:
     print(
-        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, jax {jax.__version__}"
+        f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, "
+        f"jax {jax.__version__}"
     )
 
 

@@ -55,7 +55,8 @@ def flow_record(flow: Flow, labels: dict[str, Any], parameters: int, kind: str =
         "parameters": parameters,
         "all_resolved": not lags.size,
         "overflow_step": overflow_step,
-        "doubt": f"{doubtful.sum():,} of {counted.sum():,} values, at lags {lags[0]} to {lags[-1]}: {'; '.join(flow.reasons)}"
+        "doubt": f"{doubtful.sum():,} of {counted.sum():,} values, at lags {lags[0]} to {lags[-1]}: "
+        f"{'; '.join(flow.reasons)}"
         if lags.size
         else "",
     }

@@ -192,7 +192,7 @@ def check_free(folder: str | os.PathLike[str], overwrite: bool) -> None:
         taken := [name for name in (*_FILES, "checkpoints/settings.json") if (folder / name).exists()]
     ):
         raise ValueError(
-            f"{folder} already holds a run ({taken[0]}). Choose another folder, or ask to overwrite it."
+            f"{folder} already holds a run ({taken[0]}). Choose another, or replace it with --overwrite."
         )
 
 

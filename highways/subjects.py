@@ -153,7 +153,9 @@ def subjects(
                 continue
             first = partial(next(iter(variants.values())), settings.seed)
             sample = nnx.eval_shape(first) if is_cell_class(member) else first()
-            labels = {"member": label} | {"option": name for name in first_swept if name in taken[label]}
+            labels = {"member": label} | dict(
+                zip(["option"], first_swept.keys() & taken[label], strict=False)
+            )
             found.append(
                 Subject(
                     labels,

@@ -49,7 +49,8 @@ def test_a_users_file_and_a_sweep(command, no_figures):
         "    return hw.RNNCell(in_features, hidden_features, activation='identity', gain=gain, rngs=rngs)\n"
     )
     command(
-        "flow --members cells.py:linear --sweep gain=0.1,10 --hidden 3 --length 6 --depth 6 --seeds 2 --norm spectral --dtype float64"
+        "flow --members cells.py:linear --sweep gain=0.1,10 --hidden 3 --length 6 --depth 6 --seeds "
+        "2 --norm spectral --dtype float64"
     )
     records = hw.load_run("runs/flow").select(of="all")
     assert [(record["axis"], record["variant"]) for record in records] == [

@@ -13,7 +13,9 @@ from conftest import assert_close
 import highways as hw
 
 pytestmark = pytest.mark.slow
-TRAIN = "train --task adding-2016 --lag 8 --members gru --hidden 4 --seeds 3 --budget 640 --check-every 16 --flow-points 2"
+TRAIN = (
+    "train --task adding-2016 --lag 8 --members gru --seeds 3 --budget 640 --check-every 16 --flow-points 2"
+)
 FLOW = "flow --members gru --hidden 3 --seeds 3 --length 9 --axes time"
 WITHOUT_FIGURES = (
     "import highways.plots, highways.cli; highways.plots.save_figures = print; exit(highways.cli.main())"

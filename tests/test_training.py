@@ -259,7 +259,8 @@ def test_stacks_train_by_the_same_loop(command, no_figures):
         "    x = jax.random.normal(key, (2,))\n"
         "    return hw.Example(x, (x[0] * x[1] > 0).astype(int))\n"
         "def task():\n"
-        "    return hw.Task(sample=sample, in_features=2, out_features=2, loss='classes', baseline=0.693, lag=1, axis='depth')\n"
+        "    return hw.Task(sample=sample, in_features=2, out_features=2, loss='classes', "
+        "baseline=0.693, lag=1, axis='depth')\n"
     )
     command("train --task signs.py:task --members highway --depth 5 --seeds 1 --budget 4000 --out run")
     assert hw.load_run("run").summary[0]["loss"] < 0.3

@@ -74,8 +74,10 @@ def show_flows(run: "Run") -> None:
         title = f"Through {axis}, {lags:,} {'steps' if axis == 'time' else 'layers'}: {setting}"
         show_table(title, ["member", ">params", *headers, " highway\n verdict"], rows)
     say(
-        f"\nMedians of the {run.settings['norm']} norm over {run.settings['sequences']} sequence(s) and {len(run.seeds)} seed(s). "
-        "whole: the whole state.\nverdict: the last value is below 1e-3 (vanishes), above 1e3 (explodes) or between (holds).\n"
+        f"\nMedians of the {run.settings['norm']} norm over {run.settings['sequences']} sequence(s) "
+        f"and {len(run.seeds)} seed(s). "
+        "whole: the whole state.\nverdict: the last value is below 1e-3 (vanishes), "
+        "above 1e3 (explodes) or between (holds).\n"
         "rate: decades per step, over the later half of the lags. horizon: the first lag below 1e-3."
         + "\n*: not resolved at every lag."
         * any(not record["all_resolved"] for record in run.select())

@@ -86,7 +86,8 @@ def read_model(
     ]
     if kind == "RNN":
         notes.append(
-            f"The weights do not tell a plain RNN's nonlinearity. Assumed {nonlinearity or 'tanh'}; --nonlinearity sets it."
+            "The weights do not tell a plain RNN's nonlinearity. "
+            f"Assumed {nonlinearity or 'tanh'}; --nonlinearity sets it."
         )
     return model, table, notes
 

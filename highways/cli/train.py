@@ -100,5 +100,6 @@ def _show(run: "Run") -> None:
     ]
     display.show_table(f"{record['task']}, rule {run.settings['rule']}", headers, rows, gap=1)
     display.say(
-        f"\nMedians over the seeds, with at most {run.settings['budget']:,} sequences each. The loss is the {record['loss_name']} in a test."
+        f"\nMedians over the seeds, with at most {run.settings['budget']:,} sequences each. "
+        f"The loss is the {record['loss_name']} in a test."
     )

@@ -12,6 +12,7 @@ import safetensors.numpy
 
 from highways.interop.weights import flatten
 
+_UNREADABLE = (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError)
 _TORCH = (".pt", ".pth", ".ckpt", ".bin", ".tar")
 
 
@@ -20,7 +21,7 @@ def read_numpy(path: Path) -> Any:
     remedy = (
         "It may be cut off, pickled or of another format. Save plain arrays with numpy.save or numpy.savez."
     )
-    with reading(path, "NumPy", remedy), path.open("rb") as file:
+    with _reading(path, "NumPy", remedy), path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)
         return (
             loaded
@@ -33,7 +34,7 @@ def read_weights(path: Path) -> dict[str, Any]:
     """All arrays of a .safetensors, .npz or PyTorch file, under dotted keys."""
     suffix = path.suffix.lower()
     if suffix == ".safetensors":
-        with reading(path, "safetensors", "It may be cut off, or of another format than its name says."):
+        with _reading(path, "safetensors", "It may be cut off, or of another format than its name says."):
             return flatten(safetensors.numpy.load_file(path))
     if suffix == ".npz":
         return flatten(read_numpy(path))
@@ -48,25 +49,17 @@ def read_weights(path: Path) -> dict[str, Any]:
             f"Reading {path} needs PyTorch. Install torch, or save the weights as .safetensors."
         ) from None
     remedy = "Only plain tensors are loaded, never objects or TorchScript. Save with torch.save(model.state_dict(), …)."
-    with reading(path, "PyTorch weights", remedy, Exception):
+    with _reading(path, "PyTorch weights", remedy, Exception):
         return flatten(torch.load(path, map_location="cpu", weights_only=True))
 
 
 @contextlib.contextmanager
-def reading(path: Path, kind: str, remedy: str, *also: type[Exception]) -> Iterator[None]:
+def _reading(path: Path, kind: str, remedy: str, *also: type[Exception]) -> Iterator[None]:
     if not path.is_file():
         raise ValueError(f"There is no file {path}. Check the path.")
     try:
         yield
-    except (
-        ValueError,
-        EOFError,
-        MemoryError,
-        zipfile.BadZipFile,
-        zlib.error,
-        safetensors.SafetensorError,
-        *also,
-    ) as error:
+    except _UNREADABLE + also as error:
         # The first sentence names the cause. The libraries go on to suggest unsafe loading.
         cause = str(error).split("\n")[0].split(". ")[0].rstrip(".")
         raise ValueError(f"Cannot read {path} as a {kind} file ({cause}). {remedy}") from error

@@ -28,7 +28,7 @@ class Stack(nnx.Module):
     def __init__(self, make_layer: Callable[[nnx.Rngs], Any], depth: int, *, rngs: nnx.Rngs):
         self.depth = check_size("depth", depth)
         self.layers = nnx.vmap(lambda key: make_layer(nnx.Rngs(key)))(jax.random.split(rngs.params(), depth))
-        if not hasattr(self.layers, "apply_rule") or getattr(self.layers, "in_features", 0):
+        if not hasattr(self.layers, "apply_rule") or getattr(self.layers, "in_features", None):
             raise TypeError(
                 "A layer of a Stack is a member with in_features=0 or a highways.Connection, "
                 f"but make_layer returned a {type(self.layers).__name__} that is neither."

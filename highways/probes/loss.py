@@ -181,7 +181,8 @@ def _backpropagate(
     sources = [by_lag(direct) for direct in jax.grad(of_states)(path.states.vectors)]
     nothing = sweep.start(system, jnp.zeros((1, 0), system.dtype), ())
     lags = jnp.arange(system.steps + 1)
-    return path, *jax.lax.scan(body, nothing, (lags, system.moments(path, len(lags)), sources))[1]
+    seen = jax.lax.scan(body, nothing, (lags, system.moments(path, len(lags)), sources))[1]
+    return path, seen[0], seen[1]
 
 
 def _add(swept: Swept, direct: Vectors) -> Swept:

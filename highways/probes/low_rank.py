@@ -133,7 +133,7 @@ def _shrink(
         rotated = np.concatenate([basis[..., -kept:].mT, mixes], axis=1) @ stacked[:, :rows]
         rotated[:, kept:] += shadows[:, np.arange(_GUARD_ROWS) % shadows.shape[1]]
     shrunk = np.concatenate([rotated, stacked[:, -1:]], axis=1)
-    leaves = np.split(shrunk, np.cumsum([leaf.shape[-1] for leaf in swept.rows])[:-1], axis=-1)
+    leaves: list[Any] = np.split(shrunk, np.cumsum([leaf.shape[-1] for leaf in swept.rows])[:-1], axis=-1)
     return swept._replace(rows=leaves), kept, wait
 
 

@@ -71,6 +71,7 @@ def with_copy(system: System, path: str) -> tuple[System, Block, Block]:
         *vectors, copy = state.vectors
         new, record = system.step(State(vectors, state.others), u)
         assert record.keep is not None
+        assert record.added is not None
         return State([*new.vectors, record.keep * copy + record.added], new.others), record
 
     vectors = system.start.vectors

@@ -93,7 +93,8 @@ class System:
             new, record = self.step(state, u)
             return new, (state, record)
 
-        last, (states, records) = jax.lax.scan(body, self.start, self.inputs)
+        last, history = jax.lax.scan(body, self.start, self.inputs)
+        states, records = history
         states = jax.tree.map(lambda earlier, final: jnp.concatenate([earlier, final[None]]), states, last)
         finite = jnp.isfinite(jnp.concatenate(states.vectors, axis=1)).all(axis=1)
         return Path(states, records, jnp.where(finite.all(), -1, jnp.argmin(finite)).astype(jnp.int32))
@@ -245,7 +246,7 @@ def _narrowest(system: System) -> str:
     """A function can hide a cast, such as a bfloat16 module that it closes over."""
     advance = system.advance(system.start, jax.tree.map(lambda array: array[0], system.inputs))
     linear = jax.linearize(advance, system.start.vectors)[1]
-    found, pending = [system.dtype], [jax.make_jaxpr(linear)(system.start.vectors).jaxpr]
+    found, pending = [system.dtype], list[Any]([jax.make_jaxpr(linear)(system.start.vectors).jaxpr])
     while pending:
         for equation in pending.pop().eqns:
             if equation.primitive.name == "convert_element_type" and is_inexact(equation.outvars[0].aval):

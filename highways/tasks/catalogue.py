@@ -82,7 +82,8 @@ def outline(task: Task) -> Example:
 def _check(task: Task) -> None:
     if task.loss not in LOSS_NAMES or task.axis not in ("time", "depth"):
         raise ValueError(
-            f"A task's loss is one of {', '.join(LOSS_NAMES)} and its axis time or depth, but got {task.loss!r} and {task.axis!r}."
+            f"A task's loss is one of {', '.join(LOSS_NAMES)} and its axis time or depth, "
+            f"but got {task.loss!r} and {task.axis!r}."
         )
     example = outline(task)
     if not isinstance(example, Example):
@@ -95,6 +96,7 @@ def _check(task: Task) -> None:
         targets.dtype, jnp.integer
     ):
         raise ValueError(
-            f"An example of {task.name} must have xs of shape {inputs} and {'integer' if task.loss == 'classes' else 'real'} "
+            f"An example of {task.name} must have xs of shape {inputs} and "
+            f"{'integer' if task.loss == 'classes' else 'real'} "
             f"targets of shape {wanted}, but has {xs.shape} and {targets.dtype} {targets.shape}."
         )

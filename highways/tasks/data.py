@@ -85,7 +85,7 @@ def text(data: Path, lag: int = 100) -> Task:
         lag=min(lag, 8),  # most of what predicts a character is near it
         every_step=True,
         about=f"{len(ids):,} characters of {len(alphabet)} kinds",
-        **_RECIPE | {"hidden": 128},
+        **dict[str, Any](_RECIPE, hidden=128),
     )
 
 
@@ -113,7 +113,8 @@ def arrays(data: Path) -> Task:
     xs, targets = found["xs"], found["targets"]
     if xs.ndim not in (2, 3) or not xs.size or not {xs.dtype.kind, targets.dtype.kind} <= set("biuf"):
         raise ValueError(
-            f"xs must be numbers of shape (sequences, T, features), and targets numbers, but they are {xs.dtype} {xs.shape} and {targets.dtype}."
+            "xs must be numbers of shape (sequences, T, features), and targets numbers, "
+            f"but they are {xs.dtype} {xs.shape} and {targets.dtype}."
         )
     (count, steps), symbols, classes = (
         xs.shape[:2],
@@ -128,7 +129,8 @@ def arrays(data: Path) -> Task:
             + f", or ({count}, outputs) or ({count}, {steps}, outputs)" * (not classes)
         )
         raise ValueError(
-            f"For xs of shape {xs.shape}, {'classes' if classes else 'values'} as targets have shape {wanted}, but these have {targets.shape}."
+            f"For xs of shape {xs.shape}, {'classes' if classes else 'values'} as targets have shape "
+            f"{wanted}, but these have {targets.shape}."
         )
     lengths = found.get("lengths", np.full(count, steps))
     if lengths.shape != (count,) or not np.isin(lengths, np.arange(1, steps + 1)).all():
@@ -164,12 +166,14 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
     start = 4 + 4 * dimensions
     if content[:4] != bytes([0, 0, 8, dimensions]) or len(content) < start:
         raise ValueError(
-            f"{path} is not an IDX file of bytes in {dimensions} dimension(s): it starts with {content[:start].hex(' ')}."
+            f"{path} is not an IDX file of bytes in {dimensions} dimension(s): "
+            f"it starts with {content[:start].hex(' ')}."
         )
     shape = np.frombuffer(content, ">u4", dimensions, 4).tolist()
     if len(content) - start != math.prod(shape) or 0 in shape:
         raise ValueError(
-            f"{path} is cut off or damaged: its shape {shape} needs {math.prod(shape):,} bytes, and it has {len(content) - start:,}."
+            f"{path} is cut off or damaged: its shape {shape} needs {math.prod(shape):,} bytes, "
+            f"and it has {len(content) - start:,}."
         )
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
 

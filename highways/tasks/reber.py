@@ -46,8 +46,8 @@ def advance(state: Array, coin: Array) -> tuple[Array, tuple[Array, Array]]:
 
 
 def _stretch(key: Array, state: Array, steps: int) -> tuple[Example, Array]:
-    state, (symbols, legal) = jax.lax.scan(advance, state, jax.random.randint(key, (steps,), 0, 2))
-    return Example(symbols, legal), state
+    state, steps_taken = jax.lax.scan(advance, state, jax.random.randint(key, (steps,), 0, 2))
+    return Example(*steps_taken), state
 
 
 def _baseline(endless: bool) -> float:

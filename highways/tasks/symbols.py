@@ -1,6 +1,7 @@
 """Tasks on symbols: experiments 2 and 6 of Hochreiter & Schmidhuber 1997, and the copy task of 2016."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +24,7 @@ def recall(lag: int = 100, *, noisy: bool) -> Task:
         return Example(jnp.concatenate([kept, middle]), jnp.concatenate([middle, kept]))
 
     baseline = (math.log(2) + noisy * (lag - 1) * math.log(lag - 1)) / lag
-    sizes = {"in_features": lag + 1, "out_features": lag + 1}
+    sizes: dict[str, Any] = {"in_features": lag + 1, "out_features": lag + 1}
     return Task(
         sample=sample,
         loss="classes",
@@ -100,7 +101,7 @@ def copy(lag: int = 100) -> Task:
         return Example(jnp.concatenate([kept, blanks.at[lag - 1].set(9)]), jnp.concatenate([blanks, kept]))
 
     baseline = 10 * math.log(8) / (lag + 20)
-    recipe = {"hidden": 128, "rate": 0.005, "batch": 32, "budget": 400_000}
+    recipe: dict[str, Any] = {"hidden": 128, "rate": 0.005, "batch": 32, "budget": 400_000}
     return Task(
         sample=sample,
         in_features=10,

@@ -44,7 +44,7 @@ class Checkpoints:
             return
         if noted.is_file() and not overwrite:
             raise ValueError(
-                f"{self.folder.parent} already holds a run. Resume it, overwrite it, or choose another folder."
+                f"{self.folder.parent} already holds a run. Use --resume or --overwrite, or another folder."
             )
         results.check_free(self.folder.parent, overwrite)
         devices.wait_for_hosts()

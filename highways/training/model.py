@@ -165,7 +165,8 @@ def load_model(
     Args:
       member: its label, where the run has several.
       seed: by default the run's first.
-      factory: for a member of your own, what built it, with any options that are functions bound to it. A run folder never runs code.
+      factory: for a member of your own, what built it, with any options that are functions bound to it.
+        A run folder never runs code.
     """
     run = run if isinstance(run, Run) else load_run(run_folder(Path(run)) or run)
     found = run.select("model", **({} if member is None else {"member": member}))

@@ -131,7 +131,7 @@ class Continual:
                 key = jax.random.fold_in(seed.key(1, seed.updates), index)
                 return (index < self.stop.size) & (self._stream(packed, task, key, None)[3])
 
-            solved = jax.lax.while_loop(perfect, lambda index: index + 1, 0) == self.stop.size
+            solved = jax.lax.while_loop(perfect, lambda index: index + 1, jnp.int32(0)) == self.stop.size
             return Seed(
                 seed.seed, packed, None, seed.updates + 1, solved.astype(jnp.int32) * Status.SOLVED
             ), total + loss / length
@@ -172,7 +172,7 @@ class Continual:
                 place,
                 t + 1,
                 total + loss,
-                jnp.abs(sigmoid(outputs) - legal).max() < self.stop.tolerance,
+                jnp.abs(sigmoid(outputs) - legal).max() < (self.stop.tolerance or task.tolerance),
                 coins,
             )
 

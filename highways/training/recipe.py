@@ -125,7 +125,8 @@ def filled_in(settings: TrainSettings, task: Task) -> TrainSettings:
 
     if not 0 < full.rate < math.inf or not 0 <= full.clip < math.inf or not full.checkpoint_every >= 0:
         raise ValueError(
-            f"rate must be above 0, and clip and checkpoint_every at least 0, but they are {full.rate}, {full.clip} and {full.checkpoint_every}."
+            "rate must be above 0, and clip and checkpoint_every at least 0, "
+            f"but they are {full.rate}, {full.clip} and {full.checkpoint_every}."
         )
     if task.axis == "time" and full.depth:
         raise ValueError(

@@ -1,6 +1,7 @@
 """One seed in training, and its test."""
 
 import enum
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -46,8 +47,9 @@ class Test(NamedTuple):
 
 
 def with_weights(recipe: Recipe, weights: Any) -> Model:
-    graph, _, rest = nnx.split(recipe.sample, nnx.Param, ...)
-    return nnx.merge(graph, weights, rest, copy=True)
+    return nnx.merge(
+        nnx.graphdef(recipe.sample), weights, nnx.state(recipe.sample, nnx.Not(nnx.Param)), copy=True
+    )
 
 
 def all_finite(tree: Any) -> Array:
@@ -87,9 +89,9 @@ def test(recipe: Recipe, task: Task, seed: Seed) -> Test:
 
     def score(carry: Any, examples: Example) -> tuple[Any, Score]:
         carry, outputs = model.run(examples.xs, examples.length, carry)
-        return carry, jax.vmap(lambda *pair: task.score(*pair, model.logistic, stop and stop.tolerance))(
-            outputs, examples
-        )
+        return carry, jax.vmap(
+            partial(task.score, logistic=model.logistic, tolerance=stop.tolerance if stop else None)
+        )(outputs, examples)
 
     def more(state: tuple[Array, Score]) -> tuple[Array, Score]:
         done, total = state

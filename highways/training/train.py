@@ -14,7 +14,7 @@ from highways import devices, records, results
 from highways.family.members import MEMBERS
 from highways.loading import load_factory
 from highways.probes.result import PrecisionWarning
-from highways.results import Run
+from highways.results import Record, Run
 from highways.settings import TrainSettings
 from highways.subjects import named
 from highways.tasks.catalogue import make_task
@@ -74,7 +74,7 @@ def train(
     binding = {name: value for name, value in stored.items() if name not in ("checkpoint_every", "data")}
     checkpoints.begin(binding | {"the data's digest": _digest(problem)}, resume, overwrite)
 
-    found, summary = [], []
+    found, summary = list[Record](), list[dict[str, Any]]()
     for index, recipe in enumerate(plans):
         own, rows = outcome(recipe, fit(recipe, index, checkpoints, progress or (lambda *_: None)))
         found, summary = found + own, summary + rows
