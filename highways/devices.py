@@ -65,6 +65,13 @@ def wait_for_hosts() -> None:
         multihost_utils.sync_global_devices("highways")
 
 
+def hosts_agree(number: int) -> bool:
+    """Whether every host has this number. It waits for them all."""
+    return jax.process_count() == 1 or bool(
+        (multihost_utils.process_allgather(np.int32(number)) == number).all()
+    )
+
+
 def _mesh() -> Mesh:
     return Mesh(np.array(jax.devices()), ("seeds",))
 

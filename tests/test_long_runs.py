@@ -17,9 +17,12 @@ TRAIN = (
     "train --task adding-2016 --lag 8 --members gru --seeds 3 --budget 640 --check-every 16 --flow-points 2"
 )
 FLOW = "flow --members gru --hidden 3 --seeds 3 --length 9 --axes time"
-WITHOUT_FIGURES = (
-    "import highways.plots, highways.cli; highways.plots.save_figures = print; exit(highways.cli.main())"
-)
+WITHOUT_FIGURES = """
+import signal, highways.cli, highways.plots
+signal.signal(signal.SIGINT, signal.default_int_handler)  # which a test run in the background ignores
+highways.plots.save_figures = print
+exit(highways.cli.main())
+"""
 
 
 def start(line, **environment):
@@ -34,7 +37,7 @@ def start(line, **environment):
 
 def finish(*processes):
     try:
-        printed = [process.communicate(timeout=300)[0] for process in processes]
+        printed = [process.communicate(timeout=120)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()

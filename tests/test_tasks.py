@@ -55,7 +55,9 @@ def test_the_continual_grammar_goes_on_across_stretches():
         stretches.append(np.asarray(examples.xs))
     for symbols in np.concatenate(stretches, axis=1):
         assert re.fullmatch("B[^E]*(E[TP]?)?|", EMBEDDED.sub("", spelled(symbols)))
-    assert task.baseline == pytest.approx(entropy_of_sets(np.reshape(examples.targets, (-1, 7))), rel=0.02)
+    assert task.baseline == pytest.approx(
+        entropy_of_sets(np.asarray(examples.targets).reshape(-1, 7)), rel=0.02
+    )
 
 
 @pytest.mark.parametrize("name", ["2a", "2b"])

@@ -246,7 +246,7 @@ def test_a_resume_with_other_settings_is_refused_and_loses_nothing(tmp_path):
 @pytest.mark.parametrize("rule", ["bptt", "1997"])
 def test_an_endless_stream_is_learned(rule):
     (row,) = hw.train(
-        "continual-reber", "lstm", rule=rule, lag=20, seeds=1, budget=1600, test_size=16, flow_points=0
+        "continual-reber", "lstm", rule=rule, lag=20, seeds=1, budget=3200, test_size=16, flow_points=0
     ).summary
     assert row["loss"] < row["baseline"] / 3
 

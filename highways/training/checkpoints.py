@@ -65,7 +65,10 @@ class Checkpoints:
                 raise ValueError(
                     f"The checkpoint {saved[max(saved)]} is damaged. Delete it to train that member again."
                 ) from error
-        devices.wait_for_hosts()
+        if not devices.hosts_agree(max(saved, default=-1)):
+            raise ValueError(
+                f"The hosts see different checkpoints in {self.folder}. They must share that folder."
+            )
         return found
 
     def save(self, member: int, updates: int, arrays: dict[str, np.ndarray]) -> None:
@@ -77,7 +80,7 @@ class Checkpoints:
 
     def _saved(self, member: int) -> dict[int, Path]:
         """Orbax writes under another name, and renames a checkpoint once it is complete."""
-        paths = self.folder.iterdir() if self.folder else ()
+        paths = self.folder.glob("member*") if self.folder else ()
         return {
             int(match[1]): path
             for path in paths
