@@ -29,9 +29,7 @@ def idiom(cell: Any, xs: jax.Array) -> jax.Array:
     def last(nudges: jax.Array) -> jax.Array:
         def step(carry: Any, now: tuple[jax.Array, jax.Array]) -> tuple[Any, None]:
             x, nudge = now
-            return cell((carry[0], carry[1] + nudge) if isinstance(carry, tuple) else carry + nudge, x)[
-                0
-            ], None
+            return cell((carry[0], carry[1] + nudge) if isinstance(carry, tuple) else carry + nudge, x)[0], None
 
         return jax.tree.leaves(jax.lax.scan(step, cell.initialize_carry(xs.shape[1:]), (xs, nudges))[0])[-1]
 
@@ -82,9 +80,7 @@ def main(files: list[str]) -> None:
             "long": measuring(narrow, "exact", 10_000),
         }
     )
-    print(
-        f"Width 32: exact takes {ms(times['exact'])}, and jacfwd {times['jacfwd'] / times['exact']:.0f} times that"
-    )
+    print(f"Width 32: exact takes {ms(times['exact'])}, and jacfwd {times['jacfwd'] / times['exact']:.0f} times that")
     print(f"Ten times the length takes {times['long'] / times['exact']:.1f} times the time")
     compiled = jax.jit(partial(hw.gradient_flow, of="h", wrt="h")).lower(lstm(256), noise(narrow)).compile()
     held = compiled.memory_analysis().temp_size_in_bytes / (4 * 1000)
@@ -96,15 +92,7 @@ def main(files: list[str]) -> None:
     for path in map(Path, files):
         cell = hw.from_torch(read_weights(path)).cells[-1]
         cases[f"{path.stem}, {cell.hidden_features}"] = cell
-    headers = [
-        "cell, width",
-        "idiom",
-        "exact",
-        "auto",
-        "sketch",
-        "auto's time / exact's",
-        "auto − exact, decades",
-    ]
+    headers = ["cell, width", "idiom", "exact", "auto", "sketch", "auto's time / exact's", "auto − exact, decades"]
     table(headers, (against_the_idiom(*case) for case in cases.items()))
 
 

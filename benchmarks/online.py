@@ -12,9 +12,7 @@ from highways.training.recipe import filled_in, recipes
 
 
 @jax.jit
-def bare(
-    weights: tuple[jax.Array, jax.Array], examples: tuple[jax.Array, ...]
-) -> tuple[jax.Array, jax.Array]:
+def bare(weights: tuple[jax.Array, jax.Array], examples: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
     """Plain slopes, no stopping rule, and sequences that were drawn beforehand."""
 
     def sequence(weights, example):
@@ -49,11 +47,7 @@ def row(lag: int) -> list[str]:
     seed, advance = first_state(recipe, learner, 0), jax.jit(learner.advance)
     examples, (hidden, output) = task.draw(jax.random.key(0), count)[0], learner.rule.pack(seed.weights)
     times = race(
-        {
-            "ours": lambda: advance(seed, task, 0, count),
-            "bare": lambda: bare((hidden, output[:, 0]), examples[:3]),
-        },
-        4,
+        {"ours": lambda: advance(seed, task, 0, count), "bare": lambda: bare((hidden, output[:, 0]), examples[:3])}, 4
     )
     ours, script = (1e6 * times[name] / int(examples.length.sum()) for name in ("ours", "bare"))
     return [f"{lag:,}", f"{ours:.3f} µs", f"{script:.3f} µs", f"{script / ours:.2f}"]
@@ -61,7 +55,4 @@ def row(lag: int) -> list[str]:
 
 if __name__ == "__main__":
     machine()
-    table(
-        ["T", "highways, with drawing the sequences", "bare script, without", "our speed"],
-        map(row, (100, 1000)),
-    )
+    table(["T", "highways, with drawing the sequences", "bare script, without", "our speed"], map(row, (100, 1000)))

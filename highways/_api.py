@@ -3,14 +3,7 @@
 from highways.compare import compare
 from highways.family.activations import sigmoid, tanh
 from highways.family.cell import Cell
-from highways.family.highway import (
-    CoupledHighwayCell,
-    GRUCell,
-    HighwayCell,
-    ResNetCell,
-    RNNCell,
-    ScalarHighwayCell,
-)
+from highways.family.highway import CoupledHighwayCell, GRUCell, HighwayCell, ResNetCell, RNNCell, ScalarHighwayCell
 from highways.family.lstm import LSTMCell, NoForgetLSTMCell, PeepholeLSTMCell
 from highways.family.lstm_1997 import LSTM1997Cell
 from highways.family.members import MEMBERS, make_cell

@@ -28,12 +28,7 @@ Progress = Callable[[int, int, str], None]
 
 
 def compare(
-    members: Any = MEMBERS,
-    xs: Any = None,
-    *,
-    lengths: Any = None,
-    progress: Progress | None = None,
-    **settings: Any,
+    members: Any = MEMBERS, xs: Any = None, *, lengths: Any = None, progress: Progress | None = None, **settings: Any
 ) -> Run:
     """Measure the gradient flow of several members on the same inputs. `highways flow` is this function.
 
@@ -52,9 +47,8 @@ def compare(
     if "dtype" in settings:
         settings["dtype"] = precision_name(settings["dtype"])
     chosen, notes = named(members), list[str]()
-    xs, lengths, full = _inputs(
-        xs, lengths, _filled_in(FlowSettings.checked(settings), chosen, xs is None), chosen
-    )
+    full = _filled_in(FlowSettings.checked(settings), chosen, noise=xs is None)
+    xs, lengths, full = _inputs(xs, lengths, full, chosen)
     plans = make_plans(subjects(chosen, xs, lengths, full, notes), full, notes)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PrecisionWarning)
@@ -80,13 +74,8 @@ def compare(
 def _filled_in(settings: FlowSettings, members: Mapping[str, Any], noise: bool) -> FlowSettings:
     check_options(settings.norm, settings.method, "total", settings.probes)
     if not isinstance(settings.options, Mapping) or not isinstance(settings.sweep, Mapping):
-        raise TypeError(
-            "options and sweep are mappings, such as options={'gain': 2} or sweep={'gain': [1, 2]}."
-        )
-    if len(settings.sweep) > 1 or any(
-        isinstance(v, str) or not len(np.atleast_1d(np.array(v, object))) or np.isscalar(v)
-        for v in settings.sweep.values()
-    ):
+        raise TypeError("options and sweep are mappings, such as options={'gain': 2} or sweep={'gain': [1, 2]}.")
+    if len(settings.sweep) > 1 or any(np.isscalar(v) or not len(v) for v in settings.sweep.values()):
         raise ValueError(f"sweep takes one option with a list of values, but is {dict(settings.sweep)}.")
     biased = settings.options.keys() & {"keep_bias", "write_bias", "chrono"}
     if (settings.sweep and settings.variants) or (biased and "long-memory" in (settings.variants or ())):
@@ -107,22 +96,12 @@ def _filled_in(settings: FlowSettings, members: Mapping[str, Any], noise: bool) 
     )
 
 
-def _inputs(
-    xs: Any, lengths: Any, settings: FlowSettings, members: Mapping[str, Any]
-) -> tuple[Any, Any, FlowSettings]:
+def _inputs(xs: Any, lengths: Any, settings: FlowSettings, members: Mapping[str, Any]) -> tuple[Any, Any, FlowSettings]:
     """The inputs as (sequences, T, features) in the measurement's dtype, and the settings that describe them."""
-    widths = [
-        getattr(getattr(m, "cells", [m])[0], "in_features", None) for m in members.values() if is_built(m)
-    ]
+    widths = [getattr(getattr(m, "cells", [m])[0], "in_features", None) for m in members.values() if is_built(m)]
     if xs is None:
-        shape = (
-            settings.sequences or 8,
-            settings.length or 1000,
-            next(filter(None, widths), settings.features),
-        )
-        memory.require(
-            12.0 * np.prod(shape, dtype=float), f"Noise of shape {shape}", "Use fewer sequences or steps."
-        )
+        shape = (settings.sequences or 8, settings.length or 1000, next(filter(None, widths), settings.features))
+        memory.require(12.0 * np.prod(shape, dtype=float), f"Noise of shape {shape}", "Use fewer sequences or steps.")
         xs = np.random.default_rng(settings.seed).standard_normal(shape, np.float32)
     xs = np.asarray(arguments.as_array("xs", xs))
     if xs.ndim not in (2, 3) or not xs.size or xs.dtype.kind == "c":
@@ -134,10 +113,7 @@ def _inputs(
         xs, lengths = xs[None], None if lengths is None else np.ravel(lengths)
     if lengths is not None:
         lengths = arguments.check_lengths(lengths, xs.shape[:1], xs.shape[1])
-    for name, wanted, size in (
-        ("sequences", settings.sequences, len(xs)),
-        ("length", settings.length, xs.shape[1]),
-    ):
+    for name, wanted, size in (("sequences", settings.sequences, len(xs)), ("length", settings.length, xs.shape[1])):
         arguments.check_count(name, wanted or size, 1, size, why=", which is all that the inputs have")
     for width in filter(None, widths):
         if width != xs.shape[-1]:
@@ -160,31 +136,33 @@ def _measure_all(plans: list[Plan], progress: Progress | None) -> list[Record]:
     # Models of one shape share most kernels, and XLA compiles those once if they are in one program.
     groups: dict[Any, list[Plan]] = {}
     for plan in plans:
-        groups.setdefault(
-            (plan.subject.axis, len(plan.layout.leaves) > 1) if plan.is_light else plan, []
-        ).append(plan)
-    # While one group is traced, which takes one core, another compiles or runs.
-    overlap = jax.device_count() == 1 and all(plan.is_light for plan in plans)
-    pool, found = ThreadPoolExecutor(2 if overlap else 1), dict[Plan, list[Record]]()
-    try:
-        pending = {
-            pool.submit(_measure, group): group
-            for group in sorted(groups.values(), key=lambda group: -group[0].work * overlap)
-        }
-        for future in as_completed(pending):
-            found |= zip(pending[future], future.result(), strict=True)
-            if progress:
-                last = pending[future][-1]
-                progress(len(found), len(plans), f"{found[last][0].title} through {last.subject.axis}")
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+        groups.setdefault((plan.subject.axis, len(plan.layout.leaves) > 1) if plan.is_light else plan, []).append(plan)
+    found: dict[Plan, list[Record]] = {}
+
+    def collect(group: list[Plan], measured: list[list[Record]]) -> None:
+        found.update(zip(group, measured, strict=True))
+        if progress:
+            progress(len(found), len(plans), f"{measured[-1][0].title} through {group[-1].subject.axis}")
+
+    if len(groups) == 1 or jax.device_count() > 1 or not all(plan.is_light for plan in plans):
+        for group in groups.values():
+            collect(group, _measure(group))
+    else:  # while one group is traced, which takes one core, another compiles or runs
+        pool = ThreadPoolExecutor(2)
+        try:
+            pending = {
+                pool.submit(_measure, group): group for group in sorted(groups.values(), key=lambda g: -g[0].work)
+            }
+            for future in as_completed(pending):
+                collect(pending[future], future.result())
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
     return [record for plan in plans for record in found[plan]]
 
 
 def _measure(group: list[Plan]) -> list[list[Record]]:
     models = {
-        plan: [build(seed) for build in plan.subject.variants.values() for seed in plan.subject.seeds]
-        for plan in group
+        plan: [build(seed) for build in plan.subject.variants.values() for seed in plan.subject.seeds] for plan in group
     }
     batched = [plan for plan in group if not plan.is_wide and _alike(models[plan])]
     measured = dict(zip(batched, _batched_flows(batched, [models[plan] for plan in batched]), strict=True))
@@ -201,9 +179,7 @@ def _measure(group: list[Plan]) -> list[list[Record]]:
 
 def _flows(plan: Plan, model: Any, xs: Any, lengths: Any) -> list[Flow]:
     settings = plan.settings
-    with prepare(
-        model, arguments.through_either(model, xs, None, lengths, None, None), settings.dtype
-    ) as setup:
+    with prepare(model, arguments.through_either(model, xs, None, lengths, None, None), settings.dtype) as setup:
         return flows(setup, plan.requests, settings.norm, settings.method, settings.probes, settings.seed)
 
 
@@ -221,9 +197,7 @@ def _batched_flows(plans: list[Plan], models: list[list[Any]]) -> list[list[Flow
     if not plans:
         return []
     with jax.enable_x64(plans[0].settings.dtype == "float64"):
-        program = devices.on_each_device(
-            lambda weights, inputs: list(map(over_seeds, plans, models, weights, inputs))
-        )
+        program = devices.on_each_device(lambda weights, inputs: list(map(over_seeds, plans, models, weights, inputs)))
         weights = devices.spread([devices.stack([nnx.state(model) for model in alike]) for alike in models])
         measured = program(weights, [(plan.subject.xs, plan.subject.lengths) for plan in plans])
         return list(map(devices.gather, measured, map(len, models)))
@@ -231,25 +205,17 @@ def _batched_flows(plans: list[Plan], models: list[list[Any]]) -> list[list[Flow
 
 def _records(plan: Plan, models: list[Any], measured: list[Flow], example: Trace | None) -> list[Record]:
     subject, seeds, found = plan.subject, len(plan.subject.seeds), []
-    wanted = [
-        why
-        for why in plan.settings.why
-        if why != "paths" and (why != "time-scales" or plan.layout.follows_rule)
-    ]
+    wanted = [why for why in plan.settings.why if why != "paths" and (why != "time-scales" or plan.layout.follows_rule)]
     for index, variant in enumerate(subject.variants):
-        labels, model = (
-            {"member": subject.labels["member"], "variant": variant} | subject.labels,
-            models[index * seeds],
-        )
+        labels = {"member": subject.labels["member"], "variant": variant} | subject.labels
+        model = models[index * seeds]
         for flow in jax.tree.map(lambda array, at=index * seeds: array[at : at + seeds], measured):
             found.append(records.flow_record(flow, labels, records.count_parameters(model)))
         if subject.axis == "time":
             if example is not None and not index:
                 found.append(records.trace_record(example, jax.tree.leaves(model.parts)[0], labels))
             found += [
-                records.why_record(
-                    why, model, subject.xs, subject.lengths, plan.layout, labels, plan.settings
-                )
+                records.why_record(why, model, subject.xs, subject.lengths, plan.layout, labels, plan.settings)
                 for why in wanted
             ]
     return found
@@ -264,8 +230,4 @@ def _alike(models: list[Any]) -> bool:
         for model in models
     ]
     shapes = forms[0][1]
-    return (
-        bool(shapes)
-        and all(form == forms[0] for form in forms)
-        and not any("key" in dtype for _, dtype in shapes)
-    )
+    return bool(shapes) and all(form == forms[0] for form in forms) and not any("key" in dtype for _, dtype in shapes)

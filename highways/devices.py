@@ -42,9 +42,7 @@ def on_each_device(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], 
         return jax.jit(function)
     seeds = PartitionSpec("seeds")
     return jax.jit(
-        jax.shard_map(
-            function, mesh=_mesh(), in_specs=(seeds, PartitionSpec()), out_specs=seeds, check_vma=False
-        )
+        jax.shard_map(function, mesh=_mesh(), in_specs=(seeds, PartitionSpec()), out_specs=seeds, check_vma=False)
     )
 
 
@@ -67,9 +65,7 @@ def wait_for_hosts() -> None:
 
 def hosts_agree(number: int) -> bool:
     """Whether every host has this number. It waits for them all."""
-    return jax.process_count() == 1 or bool(
-        (multihost_utils.process_allgather(np.int32(number)) == number).all()
-    )
+    return jax.process_count() == 1 or bool((multihost_utils.process_allgather(np.int32(number)) == number).all())
 
 
 def _mesh() -> Mesh:
@@ -81,6 +77,4 @@ def join_hosts() -> None:
     if "JAX_COORDINATOR_ADDRESS" not in os.environ or jax.distributed.is_initialized():
         return
     count, index = (os.environ.get(name) for name in ("JAX_NUM_PROCESSES", "JAX_PROCESS_ID"))
-    jax.distributed.initialize(
-        num_processes=int(count) if count else None, process_id=int(index) if index else None
-    )
+    jax.distributed.initialize(num_processes=int(count) if count else None, process_id=int(index) if index else None)

@@ -12,20 +12,12 @@ def load_factory(spec: str) -> Any:
     if source.endswith(".py") and not Path(source).is_file():
         raise ValueError(f"There is no file {source}, which {spec!r} names.")
     try:
-        module = (
-            _run_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
-        )
+        module = _run_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
     except Exception as error:
         raise ValueError(f"Cannot import {source!r} for {spec!r}. {type(error).__name__}: {error}") from error
     if not callable(getattr(module, name, None)):
-        own = [
-            key
-            for key, value in vars(module).items()
-            if getattr(value, "__module__", None) == module.__name__
-        ]
-        raise ValueError(
-            f"{source} has no function or class {name!r}. It defines: {', '.join(own) or 'nothing'}."
-        )
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise ValueError(f"{source} has no function or class {name!r}. It defines: {', '.join(own) or 'nothing'}.")
     return getattr(module, name)
 
 

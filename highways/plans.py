@@ -42,9 +42,7 @@ class Plan:
 
     @property
     def sweep_bytes(self) -> float:
-        return working_bytes(
-            self.layout.size(), self.rows, self.steps, np.dtype(self.settings.dtype).itemsize
-        )
+        return working_bytes(self.layout.size(), self.rows, self.steps, np.dtype(self.settings.dtype).itemsize)
 
     @property
     def work(self) -> int:
@@ -70,9 +68,7 @@ class Plan:
         )
         sketch = "the method 'sketch', " * (self.settings.method != "sketch")
         remedy = f"Use {sketch}a smaller hidden, length or depth, or fewer seeds or sequences."
-        memory.require(
-            needed, f"Measuring {self.subject.labels['member']} through {self.subject.axis}", remedy
-        )
+        memory.require(needed, f"Measuring {self.subject.labels['member']} through {self.subject.axis}", remedy)
 
 
 def make_plans(found: list[Subject], settings: FlowSettings, notes: list[str]) -> list[Plan]:
@@ -85,9 +81,7 @@ def make_plans(found: list[Subject], settings: FlowSettings, notes: list[str]) -
         try:
             layout.block("of", blocks[0][0]), layout.block("wrt", blocks[0][1])
         except ValueError as error:
-            notes.append(
-                f"{subject.labels['member']} is left out: it has no block {settings.of}→{settings.wrt}."
-            )
+            notes.append(f"{subject.labels['member']} is left out: it has no block {settings.of}→{settings.wrt}.")
             refusal = error
             continue
         requests = [Request(of, wrt, "total") for of, wrt in blocks]
@@ -106,16 +100,9 @@ def make_plans(found: list[Subject], settings: FlowSettings, notes: list[str]) -
             )
         notes += [f"{member} does not follow the rule, so it has no {why}." for member in lacking]
     if "lyapunov" in settings.why:
-        size, steps = (
-            min(plan.layout.size() for plan in plans),
-            len(records.longest(found[0].xs, found[0].lengths)),
-        )
-        arguments.check_count(
-            "exponents", settings.exponents or 1, 1, size, why=", the dimensions of the state"
-        )
-        arguments.check_count(
-            "warmup", settings.warmup or 0, 0, steps - 1, why=", which leaves a step to count"
-        )
+        size, steps = (min(plan.layout.size() for plan in plans), len(records.longest(found[0].xs, found[0].lengths)))
+        arguments.check_count("exponents", settings.exponents or 1, 1, size, why=", the dimensions of the state")
+        arguments.check_count("warmup", settings.warmup or 0, 0, steps - 1, why=", which leaves a step to count")
     for plan in plans:
         plan.require_memory(len(plans))
     return plans

@@ -30,9 +30,7 @@ def flow_record(flow: Flow, labels: dict[str, Any], parameters: int, kind: str =
     counted = cause != Cause.PADDING
 
     def by_seed(values: Any) -> np.ndarray:
-        return np.stack(
-            [result.median(*own) for own in zip(np.asarray(values)[..., reached], counted, strict=True)]
-        )
+        return np.stack([result.median(*own) for own in zip(np.asarray(values)[..., reached], counted, strict=True)])
 
     seed_median, doubtful = by_seed(flow.log10_norm), counted & (cause != Cause.NONE)
     curve = result.median(seed_median, np.ones(seed_median.shape, bool))
@@ -73,9 +71,7 @@ def doubts(records: list[Record], remedy: str) -> list[str]:
         if record.summary.get("overflow_step") is not None:
             notes.append(f"{who}: the forward pass overflows, first at step {record['overflow_step']}.")
         elif record.summary.get("doubt"):
-            what = (
-                f"{record['of']}→{record['wrt']} {record['path']}" if record.kind == "flow" else record.kind
-            )
+            what = f"{record['of']}→{record['wrt']} {record['path']}" if record.kind == "flow" else record.kind
             notes.append(f"{who}, {what}: not resolved in {record['doubt']}.{remedy}")
     return list(dict.fromkeys(notes))
 
@@ -96,9 +92,7 @@ def why_record(
     """One of `why` for one model. The costly ones look at the longest sequence alone."""
     dtype, one = settings.dtype, longest(xs, lengths)
     if why == "weights":
-        flow = weight_shares(
-            cell, xs, _half_square_of_last, lengths=lengths, sizes_only=True, dtype=dtype
-        ).flow
+        flow = weight_shares(cell, xs, _half_square_of_last, lengths=lengths, sizes_only=True, dtype=dtype).flow
         return flow_record(jax.tree.map(lambda array: array[None], flow), labels, count_parameters(cell), why)
     found: Any
     if why == "time-scales":
@@ -106,27 +100,21 @@ def why_record(
         arrays, values = found._asdict(), found.steps
     elif why == "directions":
         found = singular_values(cell, one, every=max(1, len(one) // 200), dtype=dtype)
-        arrays = {
-            name: getattr(found, name) for name in ("lags", "log10_values", "resolved", "effective_rank")
-        }
+        arrays = {name: getattr(found, name) for name in ("lags", "log10_values", "resolved", "effective_rank")}
         values = found.log10_values
     elif why == "lyapunov":
         k = settings.exponents or min(layout.size(), 64)
         warmup = len(one) // 10 if settings.warmup is None else settings.warmup
         found = lyapunov_spectrum(cell, one, k=k, warmup=warmup, dtype=dtype)
         kept = thinned(len(found.running) - 1, 100)
-        arrays, values = (
-            found._asdict() | {"running": found.running[kept], "steps": warmup + 1 + kept},
-            found.exponents,
-        )
+        arrays = found._asdict() | {"running": found.running[kept], "steps": warmup + 1 + kept}
+        values = found.exponents
     else:
         found = input_dependence(cell, one, dtype=dtype)
         arrays, values = found._asdict(), found.log10_norm
     doubtful = ~np.asarray(found.resolved) & ~np.isnan(values)
     # Singular values always reach down into the noise, and their figure shows where.
-    doubt = (
-        f"{doubtful.sum():,} of {doubtful.size:,} values" if doubtful.any() and why != "directions" else ""
-    )
+    doubt = f"{doubtful.sum():,} of {doubtful.size:,} values" if doubtful.any() and why != "directions" else ""
     return Record(why, labels, {"doubt": doubt}, {name: np.asarray(array) for name, array in arrays.items()})
 
 
@@ -140,8 +128,5 @@ def count_parameters(model: Any) -> int:
 
 def _half_square_of_last(history: Any) -> jax.Array:
     return (
-        jnp.stack(
-            [jnp.sum(jnp.abs(leaf[-1]) ** 2) for leaf in jax.tree.leaves(history) if is_inexact(leaf)]
-        ).sum()
-        / 2
+        jnp.stack([jnp.sum(jnp.abs(leaf[-1]) ** 2) for leaf in jax.tree.leaves(history) if is_inexact(leaf)]).sum() / 2
     )

@@ -77,9 +77,7 @@ class Run:
 
     def select(self, kind: str = "flow", **labels: Any) -> list[Record]:
         """The records of a kind that have all these labels."""
-        return [
-            r for r in self.records if r.kind == kind and all(r.labels.get(k) == v for k, v in labels.items())
-        ]
+        return [r for r in self.records if r.kind == kind and all(r.labels.get(k) == v for k, v in labels.items())]
 
     def save(self, folder: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Write the run folder. One that holds another run is refused, unless `overwrite` is set."""
@@ -96,12 +94,9 @@ class Run:
             "curves.csv": list(self._curve_rows()),
         }
         described = [
-            {"kind": r.kind, "labels": r.labels, "summary": r.summary, "arrays": list(r.arrays)}
-            for r in self.records
+            {"kind": r.kind, "labels": r.labels, "summary": r.summary, "arrays": list(r.arrays)} for r in self.records
         ]
-        text = json.dumps(
-            plain({"format_version": FORMAT_VERSION, **vars(self), "records": described}), indent=1
-        )
+        text = json.dumps(plain({"format_version": FORMAT_VERSION, **vars(self), "records": described}), indent=1)
         archives: dict[str, dict[str, Any]] = {}
         for i, record in enumerate(self.records):
             archives.setdefault(_archive(record.kind), {}).update(
@@ -129,9 +124,7 @@ class Run:
                 "log10_high": "seed_high",
             }
             values = {
-                column: record[name][:, lags].tolist()
-                for column, name in columns.items()
-                if name in record.arrays
+                column: record[name][:, lags].tolist() for column, name in columns.items() if name in record.arrays
             }
             for i, seed in enumerate(self.seeds[: len(record["seed_median"])]):
                 for j, lag in enumerate(lags.tolist()):
@@ -155,23 +148,17 @@ def load_run(folder: str | os.PathLike[str]) -> Run:
     folder = Path(folder)
     if not (folder / "run.json").is_file():
         problem = "holds no run.json" if folder.is_dir() else "is not a folder"
-        raise ValueError(
-            f"{folder} {problem}. Give the folder that `highways flow` or `highways train` wrote."
-        )
+        raise ValueError(f"{folder} {problem}. Give the folder that `highways flow` or `highways train` wrote.")
     reading = "run.json"
     try:
         stored = json.loads((folder / reading).read_text(encoding="utf-8-sig"))
         if (version := stored.pop("format_version")) <= FORMAT_VERSION:
             run = Run(**stored | {"records": [], "summary": [_numbers(row) for row in stored["summary"]]})
-            described = [
-                (r["kind"], dict(r["labels"]), _numbers(r["summary"]), r["arrays"]) for r in stored["records"]
-            ]
+            described = [(r["kind"], dict(r["labels"]), _numbers(r["summary"]), r["arrays"]) for r in stored["records"]]
             for i, (kind, labels, summary, names) in enumerate(described):
                 reading = _archive(kind)
                 with (folder / reading).open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-                    run.records.append(
-                        Record(kind, labels, summary, {name: arrays[f"{i}/{name}"] for name in names})
-                    )
+                    run.records.append(Record(kind, labels, summary, {name: arrays[f"{i}/{name}"] for name in names}))
             return run
     except (ValueError, TypeError, KeyError, AttributeError, OSError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(
@@ -191,9 +178,7 @@ def check_free(folder: str | os.PathLike[str], overwrite: bool) -> None:
     if not overwrite and (
         taken := [name for name in (*_FILES, "checkpoints/settings.json") if (folder / name).exists()]
     ):
-        raise ValueError(
-            f"{folder} already holds a run ({taken[0]}). Choose another, or replace it with --overwrite."
-        )
+        raise ValueError(f"{folder} already holds a run ({taken[0]}). Choose another, or replace it with --overwrite.")
 
 
 def remove_checkpoints(folder: Path) -> None:
@@ -231,8 +216,7 @@ def thinned(last: int, count: int) -> np.ndarray:
 
 def environment(devices: list[Any]) -> dict[str, Any]:
     packages = {
-        name: importlib.metadata.version(name)
-        for name in ("highways", "jax", "jaxlib", "flax", "optax", "numpy")
+        name: importlib.metadata.version(name) for name in ("highways", "jax", "jaxlib", "flax", "optax", "numpy")
     }
     device = {"platform": devices[0].platform, "kind": devices[0].device_kind, "count": len(devices)}
     return {"versions": {"python": platform.python_version(), **packages}, "device": device}

@@ -24,9 +24,7 @@ class Settings:
     def checked(cls, given: Mapping[str, Any]) -> Self:
         names = list(typing.get_type_hints(cls))
         for name in given.keys() - names:
-            raise TypeError(
-                f"Unknown setting {name!r}.{did_you_mean(name, names)} The settings: {', '.join(names)}."
-            )
+            raise TypeError(f"Unknown setting {name!r}.{did_you_mean(name, names)} The settings: {', '.join(names)}.")
         return cls(**given)
 
     def __post_init__(self) -> None:
@@ -147,9 +145,7 @@ class TrainSettings(Settings):
 
 
 def did_you_mean(name: Any, known: Sequence[str]) -> str:
-    return "".join(
-        f" Did you mean {match!r}?" for match in difflib.get_close_matches(str(name), known, 1, 0.5)
-    )
+    return "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(str(name), known, 1, 0.5))
 
 
 def _choices(hint: Any) -> tuple[str, ...]:

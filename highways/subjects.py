@@ -21,12 +21,7 @@ from highways.records import count_parameters
 from highways.results import plain
 from highways.settings import FlowSettings, did_you_mean
 
-_GATE_OPTIONS = {
-    "keep_bias": {"keep"},
-    "write_bias": {"write"},
-    "output_bias": {"output"},
-    "chrono": {"keep", "write"},
-}
+_GATE_OPTIONS = {"keep_bias": {"keep"}, "write_bias": {"write"}, "output_bias": {"output"}, "chrono": {"keep", "write"}}
 
 
 @dataclass(frozen=True)
@@ -91,11 +86,11 @@ def options_taken(factory: Any, options: Mapping[str, Any]) -> set[str]:
 
 
 def share_out(
-    members: Mapping[str, Any], options: Mapping[str, Any], notes: list[str]
+    members: Mapping[str, Any], options: Mapping[str, Any], notes: list[str], beside: Mapping[str, Any]
 ) -> dict[str, set[str]]:
-    """Which options each member has. One that none has is an error, and one that some lack gets a note."""
+    """Which options each member has, `beside` others. One that none has is an error, and one that some lack a note."""
     taken = {
-        label: set() if is_built(member) else options_taken(member, options)
+        label: set() if is_built(member) else options_taken(member, {**beside, **options})
         for label, member in members.items()
     }
     for name in options:
@@ -117,7 +112,7 @@ def subjects(
     """Everything to measure. No weights are allocated yet, except by a user's function."""
     assert settings.axes is not None
     first_swept = {name: values[0] for name, values in settings.sweep.items()}
-    taken = share_out(members, {**settings.options, **first_swept}, notes)
+    taken = share_out(members, {**settings.options, **first_swept}, notes, beside={})
     seeds, found = range(settings.seed, settings.seed + settings.seeds), []
 
     def points(width: int) -> np.ndarray:
@@ -129,9 +124,7 @@ def subjects(
             if isinstance(member, Stack):
                 x = points(member.layers.hidden_features)
                 found += [
-                    Subject(
-                        {"member": label}, axis, {"default": partial(_as_built, member)}, seeds[:1], member, x
-                    )
+                    Subject({"member": label}, axis, {"default": partial(_as_built, member)}, seeds[:1], member, x)
                 ] * (axis == "depth")
                 continue
             if is_built(member):
@@ -145,17 +138,14 @@ def subjects(
             span = xs.shape[1] if axis == "time" else settings.depth
             build = partial(_build, label, member, axis, xs.shape[-1], settings)
             variants = {
-                name: partial(build, own)
-                for name, own in _variants(member, taken[label], span, settings).items()
+                name: partial(build, own) for name, own in _variants(member, taken[label], span, settings).items()
             }
             if not variants:
                 notes.append(f"{label} has no long-memory variant.")
                 continue
             first = partial(next(iter(variants.values())), settings.seed)
             sample = nnx.eval_shape(first) if is_cell_class(member) else first()
-            labels = {"member": label} | dict(
-                zip(["option"], first_swept.keys() & taken[label], strict=False)
-            )
+            labels = {"member": label} | dict(zip(["option"], first_swept.keys() & taken[label], strict=False))
             found.append(
                 Subject(
                     labels,
@@ -172,20 +162,14 @@ def subjects(
 def _variants(member: Any, taken: set[str], span: int, settings: FlowSettings) -> dict[str, dict[str, Any]]:
     base = {name: value for name, value in settings.options.items() if name in taken}
     for name, values in settings.sweep.items():
-        return (
-            {str(plain(value)): base | {name: value} for value in values}
-            if name in taken
-            else {"default": base}
-        )
+        return {str(plain(value)): base | {name: value} for value in values} if name in taken else {"default": base}
     biases = {"keep_bias": math.log(span), "write_bias": -math.log(span)}
     long = {name: value for name, value in biases.items() if name in taken and is_cell_class(member)}
     possible = {"default": base} | ({"long-memory": base | long} if long else {})
     return {name: possible[name] for name in settings.variants or () if name in possible}
 
 
-def _build(
-    label: str, factory: Any, axis: str, features: int, settings: FlowSettings, options: Any, seed: int
-) -> Any:
+def _build(label: str, factory: Any, axis: str, features: int, settings: FlowSettings, options: Any, seed: int) -> Any:
     def make(features: int, rngs: nnx.Rngs) -> Any:
         return factory(features, settings.hidden, rngs=rngs, **options)
 
@@ -203,9 +187,7 @@ def _build(
     if isinstance(model, Recurrent):
         return model.as_cell()
     if axis == "time" and not (callable(model) and hasattr(model, "initialize_carry")):
-        raise TypeError(
-            f"{label} must return a cell with initialize_carry, but returned {type(model).__name__}."
-        )
+        raise TypeError(f"{label} must return a cell with initialize_carry, but returned {type(model).__name__}.")
     return model
 
 

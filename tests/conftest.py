@@ -21,9 +21,7 @@ def x64():
 QUICK = ("highway-scalar", "lstm-1997", "lstm-peephole", "gru")
 
 
-@pytest.fixture(
-    params=[pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in hw.MEMBERS]
-)
+@pytest.fixture(params=[pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in hw.MEMBERS])
 def member(request):
     return request.param
 
@@ -57,10 +55,7 @@ def scrambled(module, seed=0, scale=0.5):
     random = np.random.default_rng(seed)
     state = nnx.state(module, nnx.Param)
     nnx.update(
-        module,
-        jax.tree.map(
-            lambda a: jax.device_put((scale * random.standard_normal(a.shape)).astype(a.dtype)), state
-        ),
+        module, jax.tree.map(lambda a: jax.device_put((scale * random.standard_normal(a.shape)).astype(a.dtype)), state)
     )
     return module
 
@@ -75,9 +70,7 @@ def assert_close(actual, expected, tolerance=1e-5):
     assert leaves[0]
     for a, b in zip(*leaves, strict=True):
         assert np.shape(a) == np.shape(b)
-        np.testing.assert_allclose(
-            np.asarray(a, np.float64), np.asarray(b, np.float64), rtol=tolerance, atol=tolerance
-        )
+        np.testing.assert_allclose(np.asarray(a, np.float64), np.asarray(b, np.float64), rtol=tolerance, atol=tolerance)
 
 
 def assert_decades(actual, expected, tolerance=1e-3):

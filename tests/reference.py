@@ -34,17 +34,12 @@ def step(member, cell, state, x):
         c, h, gates = state
         net, size = drive + np.concatenate([h, gates], -1) @ recurrent, cell.cells_per_block
         gates = sigma(net[..., : -c.shape[-1]])
-        each = [
-            np.repeat(gate, size, -1) for gate in np.split(gates, gates.shape[-1] * size // c.shape[-1], -1)
-        ]
+        each = [np.repeat(gate, size, -1) for gate in np.split(gates, gates.shape[-1] * size // c.shape[-1], -1)]
         c = (each[1] if len(each) == 3 else 1) * c + each[0] * (4 * sigma(net[..., -c.shape[-1] :]) - 2)
         return [c, each[-1] * (2 * sigma(c) - 1), gates]
 
     c, h = state[0], state[-1]
-    u, v = (
-        dict(zip(UNITS[member], np.split(a, len(UNITS[member]), -1), strict=True))
-        for a in (drive, h @ recurrent)
-    )
+    u, v = (dict(zip(UNITS[member], np.split(a, len(UNITS[member]), -1), strict=True)) for a in (drive, h @ recurrent))
     a = {unit: u[unit] + v[unit] for unit in u}
     g = np.tanh(a["g"])
     match member:
@@ -96,8 +91,6 @@ def flow(member, cells, states, xs, of=None, wrt=None, norm="rms"):
     sizes = []
     for matrix, scale in jacobians(member, cells, states, xs):
         own = matrix[block(states[0], of), block(states[0], wrt)]
-        size = np.linalg.norm(own, 2 if norm == "spectral" else "fro") / (
-            np.sqrt(len(own)) if norm == "rms" else 1
-        )
+        size = np.linalg.norm(own, 2 if norm == "spectral" else "fro") / (np.sqrt(len(own)) if norm == "rms" else 1)
         sizes.append(np.log10(size) + scale if size else -np.inf)
     return np.array(sizes)

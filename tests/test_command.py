@@ -19,8 +19,7 @@ def test_a_run_with_every_figure_and_its_redrawing(command):
         f"{SMALL} --length 20 --depth 4 --sequences 2 --why paths time-scales directions lyapunov inputs weights"
     )
     assert all(
-        word in out
-        for word in ("Through time, 20 steps", "Through depth, 4 layers", "verdict", "horizon", "runs/flow")
+        word in out for word in ("Through time, 20 steps", "Through depth, 4 layers", "verdict", "horizon", "runs/flow")
     )
     names = (
         "flow_time",

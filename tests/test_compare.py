@@ -31,9 +31,7 @@ def test_each_seed_is_the_model_that_a_user_would_build(run):
     ):
         (record,) = run.select(member=member, variant=variant, of="h", path="total")
         assert_decades(
-            record["log10_norm"][1],
-            hw.gradient_flow(cell, XS, lengths=LENGTHS, of="h", wrt="h").log10_norm,
-            1e-5,
+            record["log10_norm"][1], hw.gradient_flow(cell, XS, lengths=LENGTHS, of="h", wrt="h").log10_norm, 1e-5
         )
         assert_close(record["median"], np.median(np.nanmedian(record["log10_norm"], axis=1), axis=0))
     assert run.select(member="lstm")[0]["parameters"] == 4 * 4 * (2 + 4 + 1)
@@ -60,9 +58,7 @@ def test_a_run_folder_holds_everything(run, tmp_path):
         "resolved": "true",
     }
     (row,) = (row for row in rows if row.items() >= wanted.items())
-    assert float(row["log10_norm"]) == pytest.approx(
-        np.nanmedian(run.select(of="all")[0]["log10_norm"][2, :, 12])
-    )
+    assert float(row["log10_norm"]) == pytest.approx(np.nanmedian(run.select(of="all")[0]["log10_norm"][2, :, 12]))
 
 
 def test_a_run_is_kept_unless_overwritten_and_a_failed_save_loses_nothing(run, tmp_path):
@@ -118,9 +114,7 @@ def test_a_plot_draws_the_medians_on_the_given_axes_and_keeps_names_as_text(run)
 def test_an_overflow_is_reported_and_the_other_results_stay():
     options = {"activation": "identity", "recurrent_kernel_init": "identity", "kernel_init": "identity"}
     with pytest.warns(hw.PrecisionWarning, match="overflows, first at step 9"):
-        run = hw.compare(
-            ["rnn"], np.ones((12, 1)), hidden=1, seeds=1, options=options, sweep={"gain": [0.1, 2**16]}
-        )
+        run = hw.compare(["rnn"], np.ones((12, 1)), hidden=1, seeds=1, options=options, sweep={"gain": [0.1, 2**16]})
     calm, wild = run.select(of="h", path="total")
     assert (calm["variant"], calm["verdict"], wild["verdict"]) == ("0.1", "vanishes", "overflows")
     assert calm["decay_rate"] == pytest.approx(-1)

@@ -64,9 +64,7 @@ def test_the_cell_of_task_2a_reads_its_input_alone():
 def test_the_papers_weight_counts(weights, inputs, blocks, size, biased, output_layer):
     options = {"forget_gate": True, "feedback": "cells"} if weights == 424 else {}
     cell = nnx.eval_shape(
-        lambda: hw.LSTM1997Cell(
-            inputs, blocks * size, cells_per_block=size, biased=biased, rngs=nnx.Rngs(0), **options
-        )
+        lambda: hw.LSTM1997Cell(inputs, blocks * size, cells_per_block=size, biased=biased, rngs=nnx.Rngs(0), **options)
     )
     assert count(cell) + output_layer == weights
 
@@ -106,12 +104,7 @@ def test_defaults_are_orthogonal_for_each_gate_with_a_keep_bias_of_one(member):
 
 def test_initialisers_and_chrono():
     cell = hw.LSTMCell(
-        3,
-        4,
-        recurrent_kernel_init="identity",
-        kernel_init=(0.1, 0.2),
-        output_bias=[1, 2, 3, 4],
-        rngs=nnx.Rngs(0),
+        3, 4, recurrent_kernel_init="identity", kernel_init=(0.1, 0.2), output_bias=[1, 2, 3, 4], rngs=nnx.Rngs(0)
     )
     assert_close(cell.affine.state_kernel[...], np.tile(np.eye(4), 4))
     assert 0.1 <= cell.affine.input_kernel[...].min() < cell.affine.input_kernel[...].max() <= 0.2
@@ -136,12 +129,7 @@ def test_higher_derivatives_of_the_activations_at_zero():
 
 @pytest.mark.parametrize(
     ("name", "function"),
-    [
-        ("relu", lambda a: np.maximum(a, 0)),
-        ("identity", lambda a: a),
-        ("logistic", reference.sigma),
-        (jnp.sin, np.sin),
-    ],
+    [("relu", lambda a: np.maximum(a, 0)), ("identity", lambda a: a), ("logistic", reference.sigma), (jnp.sin, np.sin)],
 )
 def test_activations(name, function):
     cell = hw.RNNCell(4, 4, kernel_init="identity", activation=name, rngs=nnx.Rngs(0))

@@ -20,9 +20,7 @@ def linear_cell(gain, width=4):
     return hw.RNNCell(1, width, activation="identity", gain=gain, rngs=nnx.Rngs(0))
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 10)) for seed in range(20)]
-)
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 10)) for seed in range(20)])
 def test_drawn_members_sizes_and_blocks_agree_with_the_reference(seed):
     random, member = np.random.default_rng(seed), hw.MEMBERS[seed % 10]
     features, hidden, steps = map(int, random.integers([1, 1, 5], [5, 7, 40]))
@@ -131,9 +129,7 @@ def test_a_second_call_traces_nothing(monkeypatch):
 def test_flows_work_under_jit_vmap_and_grad(norm):
     def last(gain):
         cell = linear_cell(gain)
-        return hw.gradient_flow(
-            cell, jnp.zeros((2, 300, 1)), lengths=jnp.array([300, 5]), norm=norm
-        ).log10_norm[0, -1]
+        return hw.gradient_flow(cell, jnp.zeros((2, 300, 1)), lengths=jnp.array([300, 5]), norm=norm).log10_norm[0, -1]
 
     gains = np.array([0.5, 1.0, 3.0], np.float32)
     values, slopes = jax.jit(jax.vmap(jax.value_and_grad(last)))(gains)
@@ -190,11 +186,7 @@ def test_bad_arguments(xs, options, message):
 
 @pytest.mark.parametrize(
     ("size", "options", "message"),
-    [
-        (None, {}, "needs carry="),
-        (2, {"path": "detour"}, "follows the rule"),
-        (10**6, {}, "GB.*method='sketch'"),
-    ],
+    [(None, {}, "needs carry="), (2, {"path": "detour"}, "follows the rule"), (10**6, {}, "GB.*method='sketch'")],
 )
 def test_bad_plain_steps(size, options, message):
     with pytest.raises(ValueError, match=message):

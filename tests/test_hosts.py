@@ -25,9 +25,7 @@ def test_inside_nnx_drivers(member):
 
 def test_inside_linen(member):
     model = linen.RNN(
-        hw.LinenCell(
-            member, 4, {"kernel_init": (-1, 1), "recurrent_kernel_init": (-1, 1), "bias_init": (-1, 1)}
-        )
+        hw.LinenCell(member, 4, {"kernel_init": (-1, 1), "recurrent_kernel_init": (-1, 1), "bias_init": (-1, 1)})
     )
     ys, variables = model.init_with_output(jax.random.key(0), XS)
     cell = random_cell(member)

@@ -13,9 +13,7 @@ from conftest import assert_close
 import highways as hw
 
 pytestmark = pytest.mark.slow
-TRAIN = (
-    "train --task adding-2016 --lag 8 --members gru --seeds 3 --budget 640 --check-every 16 --flow-points 2"
-)
+TRAIN = "train --task adding-2016 --lag 8 --members gru --seeds 3 --budget 640 --check-every 16 --flow-points 2"
 FLOW = "flow --members gru --hidden 3 --seeds 3 --length 9 --axes time"
 WITHOUT_FIGURES = """
 import signal, highways.cli, highways.plots
@@ -28,10 +26,7 @@ exit(highways.cli.main())
 def start(line, **environment):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | environment
     return subprocess.Popen(
-        [sys.executable, "-c", WITHOUT_FIGURES, *line.split()],
-        env=environment,
-        stdout=subprocess.PIPE,
-        text=True,
+        [sys.executable, "-c", WITHOUT_FIGURES, *line.split()], env=environment, stdout=subprocess.PIPE, text=True
     )
 
 
@@ -87,9 +82,7 @@ def test_two_hosts_of_which_one_writes(plain, tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         cluster = {"JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{free.getsockname()[1]}", "JAX_NUM_PROCESSES": "2"}
-    printed = finish(
-        *(start(f"{TRAIN} --out {tmp_path}/{host}", JAX_PROCESS_ID=host, **cluster) for host in "01")
-    )
+    printed = finish(*(start(f"{TRAIN} --out {tmp_path}/{host}", JAX_PROCESS_ID=host, **cluster) for host in "01"))
     assert ["baseline" in text for text in printed] == [True, False]
     assert [path.name for path in tmp_path.iterdir()] == ["0"]
     assert hw.load_run(tmp_path / "0").environment["device"]["count"] == 2

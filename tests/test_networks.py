@@ -29,9 +29,7 @@ def test_lengths_masks_resets_and_reverse_together(member):
     live = MASK & (np.arange(6) < LENGTHS[..., None])
     reverse = hw.MEMBERS.index(member) % 2 == 0
     padded = np.where(live[..., None], xs, np.nan)
-    carry, ys = hw.unroll(
-        cell, padded, carry=first, lengths=LENGTHS, mask=MASK, resets=RESETS, reverse=reverse
-    )
+    carry, ys = hw.unroll(cell, padded, carry=first, lengths=LENGTHS, mask=MASK, resets=RESETS, reverse=reverse)
     for at in np.ndindex(2, 2):
         expected = by_loop(
             member, cell, xs[at], [part[at] for part in jax.tree.leaves(first)], live[at], RESETS[at], reverse
@@ -43,9 +41,7 @@ def test_lengths_masks_resets_and_reverse_together(member):
 def test_time_major_and_remat_change_nothing(reverse, remat):
     cell, xs = random_cell("lstm"), normal(2, 2, 6, 3)
     first = np.moveaxis(xs, 2, 0), np.moveaxis(MASK, 2, 0), np.moveaxis(RESETS, 2, 0)
-    carry, ys = hw.unroll(
-        cell, first[0], mask=first[1], resets=first[2], time_major=True, reverse=reverse, remat=remat
-    )
+    carry, ys = hw.unroll(cell, first[0], mask=first[1], resets=first[2], time_major=True, reverse=reverse, remat=remat)
     for at in np.ndindex(2, 2):
         expected = by_loop("lstm", cell, xs[at], [np.zeros(4)] * 2, MASK[at], RESETS[at], reverse)
         assert_close(([part[at] for part in carry], ys[:, *at]), expected)
@@ -91,18 +87,14 @@ def test_a_padded_stacked_bidirectional_network_equals_its_unpadded_cells(member
 
 
 def test_nothing_crosses_a_reset_in_either_direction():
-    model, xs = (
-        scrambled(hw.make_recurrent("gru", 3, 4, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0))),
-        normal(6, 3),
-    )
+    model = scrambled(hw.make_recurrent("gru", 3, 4, num_layers=2, bidirectional=True, rngs=nnx.Rngs(0)))
+    xs = normal(6, 3)
     assert_close(model(xs, resets=np.arange(6) == 3)[1], np.concatenate([model(xs[:3])[1], model(xs[3:])[1]]))
 
 
 def test_a_stack_streams_as_a_cell_and_is_measured_whole():
-    model, xs = (
-        scrambled(hw.make_recurrent("lstm", 3, 4, num_layers=2, proj_features=2, rngs=nnx.Rngs(0))),
-        normal(5, 3),
-    )
+    model = scrambled(hw.make_recurrent("lstm", 3, 4, num_layers=2, proj_features=2, rngs=nnx.Rngs(0)))
+    xs = normal(5, 3)
     cell = model.as_cell()
     carry = cell.initialize_carry((3,))
     for x in xs:
@@ -116,10 +108,8 @@ def test_a_stack_streams_as_a_cell_and_is_measured_whole():
 
 def test_dropout_acts_between_layers_and_only_with_rngs():
     options = {"activation": "identity", "kernel_init": "identity", "recurrent_kernel_init": "zeros"}
-    model, xs = (
-        hw.make_recurrent("rnn", 50, 50, num_layers=2, dropout=0.3, rngs=nnx.Rngs(0), **options),
-        np.ones((200, 50)),
-    )
+    model = hw.make_recurrent("rnn", 50, 50, num_layers=2, dropout=0.3, rngs=nnx.Rngs(0), **options)
+    xs = np.ones((200, 50))
     assert_close(model(xs)[1], xs)
     ys = np.asarray(model(xs, rngs=nnx.Rngs(1))[1])
     assert_close(np.unique(ys), np.array([0, 1 / 0.7]))
@@ -127,10 +117,7 @@ def test_dropout_acts_between_layers_and_only_with_rngs():
 
 
 def test_through_depth_follows_the_equations(member):
-    net, x = (
-        scrambled(hw.make_stack(member, 4, 5, recurrent_kernel_init="zeros", rngs=nnx.Rngs(0))),
-        normal(4),
-    )
+    net, x = (scrambled(hw.make_stack(member, 4, 5, recurrent_kernel_init="zeros", rngs=nnx.Rngs(0))), normal(4))
     graph, weights = nnx.split(net.layers)
     layers = [nnx.merge(graph, jax.tree.map(lambda a, i=i: np.asarray(a)[i], weights)) for i in range(5)]
     first = [x, np.zeros(4), np.zeros(8)][: len(jax.tree.leaves(net.parts))]
@@ -178,8 +165,7 @@ def test_programs_do_not_grow_with_steps_or_layers(member):
         lambda xs: hw.unroll(cell, xs), normal(10_000, 3)
     )
     nets = [
-        nnx.eval_shape(lambda depth=depth: hw.make_stack(member, 4, depth, rngs=nnx.Rngs(0)))
-        for depth in (10, 1000)
+        nnx.eval_shape(lambda depth=depth: hw.make_stack(member, 4, depth, rngs=nnx.Rngs(0))) for depth in (10, 1000)
     ]
     assert len({lines(lambda net, x: net(x), net, normal(4)) for net in nets}) == 1
 

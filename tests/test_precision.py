@@ -90,18 +90,14 @@ def test_a_dropped_direction_that_returns_along_the_axes_is_right():
 
 
 @pytest.mark.parametrize(
-    ("width", "method", "seed"),
-    [(2, "exact", 0), (3, "jacfwd", 1), (8, "exact", 2), (32, "exact", 3), (96, "auto", 4)],
+    ("width", "method", "seed"), [(2, "exact", 0), (3, "jacfwd", 1), (8, "exact", 2), (32, "exact", 3), (96, "auto", 4)]
 )
 def test_rotated_it_is_flagged_from_about_where_it_goes_wrong_and_float64_is_right(width, method, seed):
     rotation = np.linalg.qr(normal(width, width, seed=seed, dtype=np.float64))[0]
     step, gains, expected = returning_direction(width, 1e-9, 200, rotation)
     flow = hw.gradient_flow(step, gains, carry=np.zeros(width), method=method)
     assert_right_or_flagged(flow, expected)
-    first_wrong, first_flagged = (
-        np.argmax(np.abs(flow.log10_norm - expected) > 1e-3),
-        np.argmin(flow.resolved),
-    )
+    first_wrong, first_flagged = (np.argmax(np.abs(flow.log10_norm - expected) > 1e-3), np.argmin(flow.resolved))
     assert 60 < first_flagged <= first_wrong <= first_flagged + 25
     wide = hw.gradient_flow(step, gains, carry=np.zeros(width), method=method, dtype="float64")
     assert wide.resolved.all()
@@ -114,9 +110,7 @@ def test_no_depth_of_cancellation_gives_a_wrong_value_that_is_resolved(width):
     rotations = np.linalg.qr(random.standard_normal((300, width, width)))[0]
     gains = np.ones((300, 3, width))
     gains[:, 2, 1:], gains[:, 1, 0] = 10 ** random.uniform(-8, -1, (300, 1)), 0
-    xs = np.concatenate(
-        [gains[:, :, None], np.broadcast_to(rotations[:, None], (300, 3, width, width))], axis=2
-    )
+    xs = np.concatenate([gains[:, :, None], np.broadcast_to(rotations[:, None], (300, 3, width, width))], axis=2)
 
     def step(h, x):
         gain, rotation = jnp.split(x.reshape(width + 1, width), [1])
@@ -133,9 +127,7 @@ def test_no_depth_of_cancellation_gives_a_wrong_value_that_is_resolved(width):
     [
         (0, "lstm", {"of": "h", "wrt": "h"}),
         pytest.param(1, "gru", {"norm": "spectral"}, marks=pytest.mark.slow),
-        pytest.param(
-            2, "lstm-peephole", {"of": "c", "wrt": None, "norm": "frobenius"}, marks=pytest.mark.slow
-        ),
+        pytest.param(2, "lstm-peephole", {"of": "c", "wrt": None, "norm": "frobenius"}, marks=pytest.mark.slow),
     ],
 )
 def test_auto_drops_rank_and_agrees_with_float64_over_the_same_states(seed, name, block, monkeypatch):
@@ -147,13 +139,11 @@ def test_auto_drops_rank_and_agrees_with_float64_over_the_same_states(seed, name
     traced = jax.device_get(hw.trace(cell, xs).states)
     for b, length in enumerate((130, 70)):
         states = [
-            [traced[part][b, t].astype(np.float64) for part in jax.tree.leaves(cell.parts)]
-            for t in range(length + 1)
+            [traced[part][b, t].astype(np.float64) for part in jax.tree.leaves(cell.parts)] for t in range(length + 1)
         ]
         assert flow.resolved[b, : length + 1].all()
         assert_decades(
-            flow.log10_norm[b, : length + 1],
-            reference.flow(name, [cell] * length, states, xs[b, :length], **block),
+            flow.log10_norm[b, : length + 1], reference.flow(name, [cell] * length, states, xs[b, :length], **block)
         )
 
 
@@ -164,12 +154,7 @@ def test_the_interval_of_a_sketch_covers_the_exact_value(rank, probes):
 
     def sketch(seed):
         return hw.gradient_flow(
-            lambda h, x: (x * h, None),
-            gains[None],
-            carry=np.zeros(64),
-            method="sketch",
-            probes=probes,
-            seed=seed,
+            lambda h, x: (x * h, None), gains[None], carry=np.zeros(64), method="sketch", probes=probes, seed=seed
         )
 
     flow, exact = jax.jit(jax.vmap(sketch))(np.arange(2000)), np.log10(rank / 64) / 2

@@ -43,14 +43,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_imports_run_one_way(package):
-    nodes = [
-        node
-        for path in ROOT.glob(f"highways/{package}/*.py")
-        for node in ast.walk(ast.parse(path.read_bytes()))
-    ]
-    names = [
-        f"{node.module}.{node.names[0].name}".split(".") for node in nodes if isinstance(node, ast.ImportFrom)
-    ]
+    nodes = [node for path in ROOT.glob(f"highways/{package}/*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
+    names = [f"{node.module}.{node.names[0].name}".split(".") for node in nodes if isinstance(node, ast.ImportFrom)]
     assert {name[1] for name in names if name[0] == "highways"} == MAY_IMPORT[package] | {package}
 
 
@@ -63,6 +57,7 @@ def test_export_for_cuda_and_tpu(member):
         cell, stack = jax.tree.unflatten(structure, weights)
         return hw.unroll(cell, xs)[1], stack(xs), hw.gradient_flow(cell, xs).log10_norm
 
-    assert jax.export.export(jax.jit(everything), platforms=("cuda", "tpu"))(
-        weights, normal(5, 3)
-    ).platforms == ("cuda", "tpu")
+    assert jax.export.export(jax.jit(everything), platforms=("cuda", "tpu"))(weights, normal(5, 3)).platforms == (
+        "cuda",
+        "tpu",
+    )

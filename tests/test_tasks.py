@@ -43,9 +43,7 @@ def test_reber_strings_are_accepted_and_their_targets_are_the_legal_symbols():
     for string, legal in zip(strings[:40], targets, strict=False):
         for t in range(len(string) - 1):
             assert legal[t].tolist() == [can_go_on(string[: t + 1] + symbol) for symbol in "BTPSXVE"]
-    assert task.baseline == pytest.approx(
-        entropy_of_sets(targets[np.arange(xs.shape[1]) < lengths[:, None]]), rel=0.01
-    )
+    assert task.baseline == pytest.approx(entropy_of_sets(targets[np.arange(xs.shape[1]) < lengths[:, None]]), rel=0.01)
 
 
 def test_the_continual_grammar_goes_on_across_stretches():
@@ -55,9 +53,7 @@ def test_the_continual_grammar_goes_on_across_stretches():
         stretches.append(np.asarray(examples.xs))
     for symbols in np.concatenate(stretches, axis=1):
         assert re.fullmatch("B[^E]*(E[TP]?)?|", EMBEDDED.sub("", spelled(symbols)))
-    assert task.baseline == pytest.approx(
-        entropy_of_sets(np.asarray(examples.targets).reshape(-1, 7)), rel=0.02
-    )
+    assert task.baseline == pytest.approx(entropy_of_sets(np.asarray(examples.targets).reshape(-1, 7)), rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["2a", "2b"])
@@ -79,9 +75,7 @@ def test_distractor():
     assert set(xs[:, 2:22].ravel()) == set(range(4, 54))
     assert ((xs < 2).sum(axis=1) == 1).all()
     extra = lengths - 23
-    assert_close(
-        (extra.min(), extra.mean() / 9, np.mean(extra == 0) / 0.1, 2 * targets.mean()), (0, 1, 1, 1), 0.06
-    )
+    assert_close((extra.min(), extra.mean() / 9, np.mean(extra == 0) / 0.1, 2 * targets.mean()), (0, 1, 1, 1), 0.06)
 
 
 @pytest.mark.parametrize("kind", "abc")
@@ -113,9 +107,7 @@ def test_marked_pairs(name):
     assert task.baseline == pytest.approx(targets.var(), rel=0.02)
 
 
-@pytest.mark.parametrize(
-    ("name", "ranges"), [("6a", [(10, 20), (50, 60)]), ("6b", [(10, 20), (33, 43), (66, 76)])]
-)
+@pytest.mark.parametrize(("name", "ranges"), [("6a", [(10, 20), (50, 60)]), ("6b", [(10, 20), (33, 43), (66, 76)])])
 def test_temporal_order(name, ranges):
     task, (xs, targets, lengths, _) = drawn(name)
     positions = np.nonzero(xs >= 6)[1].reshape(len(xs), -1) + 1
@@ -140,22 +132,18 @@ def test_todays_adding_and_copy():
 
 def test_scores():
     example = hw.Example(np.zeros(3), np.array([0, 1, 1]), 2)
-    score = hw.make_task("2a", lag=2).score(
-        np.log([[0.5, 0.25, 0.25], [0.6, 0.3, 0.1], [np.nan] * 3]), example
-    )
+    score = hw.make_task("2a", lag=2).score(np.log([[0.5, 0.25, 0.25], [0.6, 0.3, 0.1], [np.nan] * 3]), example)
     assert_close(score, (-np.log(0.5 * 0.3), 2, 1, 0.7))
     adding = hw.make_task("adding-1997")
-    assert [
-        adding.score(np.array([y]), hw.Example(None, np.array([0.5]))).wrong for y in (0.53, 0.55, np.nan)
-    ] == [0, 1, 1]
+    assert [adding.score(np.array([y]), hw.Example(None, np.array([0.5]))).wrong for y in (0.53, 0.55, np.nan)] == [
+        0,
+        1,
+        1,
+    ]
 
 
 def write_idx(path, array, zipped=False):
-    content = (
-        bytes([0, 0, 8, array.ndim])
-        + np.array(array.shape, ">u4").tobytes()
-        + array.astype(np.uint8).tobytes()
-    )
+    content = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes() + array.astype(np.uint8).tobytes()
     Path(path).write_bytes(gzip.compress(content) if zipped else content)
 
 
@@ -182,9 +170,7 @@ def test_text_as_windows_saves_it_is_the_same_text(tmp_path):
     )
     assert_close((first, clean.held_out, clean.baseline), (second, windows.held_out, windows.baseline), 0)
     alphabet = sorted(set(text))
-    assert all(
-        "".join(alphabet[i] for i in (x[0], *y)) in text for x, y in zip(first.xs, first.targets, strict=True)
-    )
+    assert all("".join(alphabet[i] for i in (x[0], *y)) in text for x, y in zip(first.xs, first.targets, strict=True))
 
 
 def test_a_users_arrays_keep_their_pairs_and_hold_a_tenth_out(tmp_path):
@@ -213,6 +199,7 @@ def test_a_users_arrays_keep_their_pairs_and_hold_a_tenth_out(tmp_path):
         ("arrays --data unequal.npz", "these have (4,)"),
         ("distractor --members gru --rule 1997", "does not fit gru"),
         ("distractor --members lstm --recipe paper", "that of lstm-1997"),
+        ("distractor --recipe paper --options write_bias=-3", "has the option 'write_bias'"),
         ("copy-2016 --recipe paper", "no settings for copy-2016"),
         ("distractor --lag 1000000000 --members lstm", "GB"),
         ("distractor --rate -1", "rate must be above 0"),

@@ -25,10 +25,7 @@ def _seeded():
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        *(
-            (kind, {"num_layers": 2, "bidirectional": True, "dropout": 0.3})
-            for kind in ("RNN", "GRU", "LSTM")
-        ),
+        *((kind, {"num_layers": 2, "bidirectional": True, "dropout": 0.3}) for kind in ("RNN", "GRU", "LSTM")),
         ("RNN", {"nonlinearity": "relu"}),
         ("GRU", {"bias": False, "num_layers": 3}),
         ("LSTM", {"proj_size": 7, "num_layers": 2, "bidirectional": True}),
@@ -36,26 +33,17 @@ def _seeded():
 )
 def test_outputs_states_and_input_gradients(kind, options):
     theirs = getattr(nn, kind)(10, 20, batch_first=True, **options).eval()
-    ours = hw.from_torch(
-        theirs.state_dict(), nonlinearity=options.get("nonlinearity"), dropout=theirs.dropout
-    )
-    xs, lengths = (
-        torch.randn(32, 15, 10, requires_grad=True),
-        np.r_[15, np.random.default_rng(0).integers(1, 16, 31)],
-    )
+    ours = hw.from_torch(theirs.state_dict(), nonlinearity=options.get("nonlinearity"), dropout=theirs.dropout)
+    xs, lengths = (torch.randn(32, 15, 10, requires_grad=True), np.r_[15, np.random.default_rng(0).integers(1, 16, 31)])
     h = torch.randn(len(ours.cells), 32, options.get("proj_size", 20))
     first = (h, torch.randn(len(h), 32, 20)) if kind == "LSTM" else h
-    packed, last = theirs(
-        nn.utils.rnn.pack_padded_sequence(xs, lengths, batch_first=True, enforce_sorted=False), first
-    )
+    packed, last = theirs(nn.utils.rnn.pack_padded_sequence(xs, lengths, batch_first=True, enforce_sorted=False), first)
     expected = nn.utils.rnn.pad_packed_sequence(packed, batch_first=True)[0]
     weights = normal(*expected.shape)
     (expected * torch.tensor(weights)).sum().backward()
 
     ys, pull, carry = jax.vjp(
-        lambda xs: ours(xs, carry=hw.carry_from_torch(first), lengths=lengths)[::-1],
-        xs.detach().numpy(),
-        has_aux=True,
+        lambda xs: ours(xs, carry=hw.carry_from_torch(first), lengths=lengths)[::-1], xs.detach().numpy(), has_aux=True
     )
     assert_close(
         (ys, hw.carry_to_torch(carry), pull(weights)),
@@ -65,9 +53,7 @@ def test_outputs_states_and_input_gradients(kind, options):
         assert (ys.shape, jax.tree.leaves(hw.carry_to_torch(carry))[0].shape) == ((32, 15, 40), (4, 32, 20))
 
 
-@pytest.mark.parametrize(
-    ("kind", "dtype"), [("RNNCell", "float16"), ("GRUCell", "bfloat16"), ("LSTMCell", "float32")]
-)
+@pytest.mark.parametrize(("kind", "dtype"), [("RNNCell", "float16"), ("GRUCell", "bfloat16"), ("LSTMCell", "float32")])
 def test_cells_in_half_precision_inside_a_checkpoint(kind, dtype):
     theirs, x = getattr(nn, kind)(3, 4).to(getattr(torch, dtype)), normal(2, 1, 3)
     model = nn.ModuleDict({"cell": theirs, "head": nn.Linear(4, 2)})
@@ -139,9 +125,7 @@ def test_the_published_silero_model(command, no_figures):
         pytest.skip("silero-vad is not installed")
     from safetensors.torch import load_file
 
-    path = importlib.metadata.distribution("silero-vad").locate_file(
-        "silero_vad/data/silero_vad_16k.safetensors"
-    )
+    path = importlib.metadata.distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k.safetensors")
     xs = np.abs(normal(200, 128))
     np.save("xs.npy", xs)
     assert "width 128" in command(f"flow --weights {path} --inputs xs.npy --out run")
@@ -149,6 +133,5 @@ def test_the_published_silero_model(command, no_figures):
     cell, lags = lstm_cell(load_file(path), "lstm_cell.{}"), [1, 10, 60, 200]
     assert record["resolved"].all()
     assert_decades(
-        record["log10_norm"][0, 0, lags],
-        [autograd_flow(cell, torch.tensor(xs).double(), 128, lag) for lag in lags],
+        record["log10_norm"][0, 0, lags], [autograd_flow(cell, torch.tensor(xs).double(), 128, lag) for lag in lags]
     )

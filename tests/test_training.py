@@ -42,9 +42,7 @@ def by_autodiff(recipe, weights, example, cut, objective):
 
 def batch_gradient(recipe, weights, batch, cut, objective):
     return jax.jit(
-        jax.value_and_grad(
-            lambda w: jax.vmap(lambda one: by_autodiff(recipe, w, one, cut, objective))(batch).sum()
-        )
+        jax.value_and_grad(lambda w: jax.vmap(lambda one: by_autodiff(recipe, w, one, cut, objective))(batch).sum())
     )(weights)
 
 
@@ -62,12 +60,7 @@ def feedback_stopped(t, carry):
             "lstm-1997",
             {
                 "hidden": 4,
-                "options": {
-                    "forget_gate": True,
-                    "cells_per_block": 2,
-                    "feedback": "cells",
-                    "biased": "gates",
-                },
+                "options": {"forget_gate": True, "cells_per_block": 2, "feedback": "cells", "biased": "gates"},
             },
         ),
         ("temporal-order-a", "lstm", {"hidden": 3, "lag": 20}),
@@ -75,18 +68,14 @@ def feedback_stopped(t, carry):
 )
 def test_the_trace_rule_is_autodiff_with_the_feedback_stopped(name, member, settings):
     recipe = recipe_for(name, member, rule="1997", **settings)
-    weights, batch = (
-        nnx.state(scrambled(recipe.build(0))),
-        jax.jit(lambda key: recipe.task.draw(key, 3)[0])(jax.random.key(0)),
-    )
+    weights = nnx.state(scrambled(recipe.build(0)))
+    batch = jax.jit(lambda key: recipe.task.draw(key, 3)[0])(jax.random.key(0))
     with jax.enable_x64(True):
         weights, batch = jax.tree.map(
             lambda a: np.asarray(a, np.float64 if a.dtype.kind == "f" else a.dtype), (weights, batch)
         )
         found = jax.jit(lambda: descent.by_traces(recipe, weights, batch, None, recipe.task.losses)[:2])()
-        assert_close(
-            found, batch_gradient(recipe, weights, batch, feedback_stopped, recipe.task.losses), 1e-12
-        )
+        assert_close(found, batch_gradient(recipe, weights, batch, feedback_stopped, recipe.task.losses), 1e-12)
 
 
 @pytest.mark.parametrize(("name", "lag"), [("adding-1997", 20), ("reber", None)])
@@ -109,9 +98,7 @@ def test_the_papers_recipe_descends_half_the_squared_error_one_sequence_at_a_tim
     cut, weights = feedback_stopped if rule == "1997" else lambda t, carry: carry, seed.weights
     slope = jax.jit(
         jax.grad(
-            lambda w, one: by_autodiff(
-                recipe, w, one, cut, lambda y, d: jnp.sum((jax.nn.sigmoid(y) - d) ** 2) / 2
-            )
+            lambda w, one: by_autodiff(recipe, w, one, cut, lambda y, d: jnp.sum((jax.nn.sigmoid(y) - d) ** 2) / 2)
         )
     )
     for index in range(3):
@@ -137,14 +124,10 @@ def test_the_stopping_rule_waits_for_2000_in_a_row():
 def test_the_trace_rule_needs_no_more_memory_for_a_longer_stream():
     def memory(steps):
         recipe = recipe_for("continual-reber", lag=steps, rule="1997", options={"forget_gate": True})
-        rule, example = (
-            TraceRule(recipe.sample),
-            hw.Example(np.zeros(steps, np.int32), np.zeros((steps, 7), np.float32)),
-        )
+        rule = TraceRule(recipe.sample)
+        example = hw.Example(np.zeros(steps, np.int32), np.zeros((steps, 7), np.float32))
         packed = rule.pack(nnx.state(recipe.build(0)))
-        learn = jax.jit(
-            lambda packed, example: rule.run(packed, rule.start(packed), example, recipe.task.losses, 0.1)
-        )
+        learn = jax.jit(lambda packed, example: rule.run(packed, rule.start(packed), example, recipe.task.losses, 0.1))
         return learn.lower(packed, example).compile().memory_analysis().temp_size_in_bytes
 
     assert memory(100) == memory(100_000)
@@ -167,9 +150,7 @@ def test_a_stream_of_2000_ends_at_its_first_error(monkeypatch):
     stream = jax.jit(lambda packed: learner._stream(packed, recipe.task, jax.random.key(0), None)[1::2])
 
     # After B comes T or P, and after those B. A net that always answers "T or P" fails at the second symbol.
-    stubborn = packed._replace(
-        output=jnp.zeros_like(packed.output).at[-1].set(np.array([-9, 9, 9, -9, -9, -9, -9.0]))
-    )
+    stubborn = packed._replace(output=jnp.zeros_like(packed.output).at[-1].set(np.array([-9, 9, 9, -9, -9, -9, -9.0])))
     assert stream(stubborn) == (2, False)
     monkeypatch.setattr(learner, "stop", papers.Stop(10, tolerance=2.0))
     assert learner._stream(stubborn, recipe.task, jax.random.key(0), None)[1::2] == (96, True)
@@ -208,9 +189,7 @@ def echo(lag=3):
         xs = jax.random.normal(key, (lag, 1))
         return hw.Example(xs, xs[0])
 
-    return hw.Task(
-        sample=sample, in_features=1, out_features=1, loss="values", baseline=1.0, lag=lag, budget=320
-    )
+    return hw.Task(sample=sample, in_features=1, out_features=1, loss="values", baseline=1.0, lag=lag, budget=320)
 
 
 def test_a_seed_that_diverges_leaves_the_others_unharmed():
@@ -234,11 +213,7 @@ def test_a_resume_with_other_settings_is_refused_and_loses_nothing(tmp_path):
         hw.train(echo, "rnn", **settings)
     with pytest.raises(ValueError, match=r"rate was 0\.02 and is now 0\.1"):
         hw.train(echo, "rnn", rate=0.1, resume=True, **settings)
-    assert (
-        hw.load_run(tmp_path).summary
-        == first.summary
-        == hw.train(echo, "rnn", resume=True, **settings).summary
-    )
+    assert hw.load_run(tmp_path).summary == first.summary == hw.train(echo, "rnn", resume=True, **settings).summary
 
 
 @slow

@@ -47,8 +47,7 @@ def test_several_layers_need_a_prefix():
     with pytest.raises(ValueError, match=r"'model\.encoder\.rnn', 'model\.decoder\.rnn'"):
         hw.from_torch(weights)
     assert_close(
-        hw.from_torch(weights, prefix="decoder").cells[0].affine.state_kernel[...],
-        gru(seed=9)["weight_hh_l0"].T,
+        hw.from_torch(weights, prefix="decoder").cells[0].affine.state_kernel[...], gru(seed=9)["weight_hh_l0"].T
     )
 
 
@@ -58,9 +57,7 @@ def test_formats_and_precisions_give_one_result(command, no_figures):
     np.savez("double.npz", **{key: value.astype(np.float64) for key, value in weights.items()})
     for name in ("half.safetensors", "double.npz"):
         assert "GRU 'rnn'" in command(f"flow --weights {name} --length 6 --out {name}-run")
-    half, double = (
-        hw.load_run(f"{name}-run").records[0]["log10_norm"] for name in ("half.safetensors", "double.npz")
-    )
+    half, double = (hw.load_run(f"{name}-run").records[0]["log10_norm"] for name in ("half.safetensors", "double.npz"))
     assert_close(half, double, 0)
 
 

@@ -31,12 +31,9 @@ def test_highway_plus_detour_is_the_total(name):
 
 
 def test_a_detour_far_below_the_highway_does_not_cancel():
-    cell = hw.ResNetCell(
-        1, 2, activation="identity", recurrent_kernel_init="identity", gain=1e-12, rngs=nnx.Rngs(0)
-    )
+    cell = hw.ResNetCell(1, 2, activation="identity", recurrent_kernel_init="identity", gain=1e-12, rngs=nnx.Rngs(0))
     assert_decades(
-        hw.gradient_flow(cell, np.zeros((9, 1)), path="detour").log10_norm[1:],
-        np.log10(np.arange(1, 10)) - 12,
+        hw.gradient_flow(cell, np.zeros((9, 1)), path="detour").log10_norm[1:], np.log10(np.arange(1, 10)) - 12
     )
 
 
@@ -87,13 +84,9 @@ def test_loss_flow_has_the_range_of_the_sweep(gain):
 def test_weight_shares_sum_to_the_gradient(name):
     cell, xs, lengths = random_cell(name), normal(2, 6, 3), np.array([6, 4])
     flow, shares = hw.weight_shares(cell, xs, lambda hs: hs[-1].sum() + hs[2, 0], lengths=lengths)
-    expected = nnx.grad(lambda cell: (lambda ys: ys[-1].sum() + ys[2, 0])(hw.unroll(cell, xs[1, :4])[1]))(
-        cell
-    )
+    expected = nnx.grad(lambda cell: (lambda ys: ys[-1].sum() + ys[2, 0])(hw.unroll(cell, xs[1, :4])[1]))(cell)
     assert_close(jax.tree.map(lambda share: share[1].sum(axis=0), shares), expected)
-    sizes = np.sqrt(
-        sum(np.sum(np.reshape(share[0], (6, -1)) ** 2, axis=1) for share in jax.tree.leaves(shares))
-    )
+    sizes = np.sqrt(sum(np.sum(np.reshape(share[0], (6, -1)) ** 2, axis=1) for share in jax.tree.leaves(shares)))
     assert_decades(flow.log10_norm[0], np.log10(sizes))
 
 
@@ -115,10 +108,7 @@ def test_input_dependence_is_the_jacobian_of_the_outputs():
 
 def test_time_scales_come_from_the_keep_gate():
     biases = np.array([-2.0, 1.0, 6.0, 25.0])
-    cell, flags = (
-        hw.GRUCell(1, 4, keep_bias=biases, kernel_init="zeros", gain=0, rngs=nnx.Rngs(0)),
-        np.arange(9) == 3,
-    )
+    cell, flags = (hw.GRUCell(1, 4, keep_bias=biases, kernel_init="zeros", gain=0, rngs=nnx.Rngs(0)), np.arange(9) == 3)
     with pytest.warns(hw.PrecisionWarning):
         found = hw.time_scales(cell, normal(9, 1), resets=flags, lengths=np.array(7))
     assert_close(found.steps[:3], 1 / np.log1p(np.exp(-biases[:3])), 1e-4)
@@ -143,10 +133,7 @@ def test_spectra_have_the_right_gradient_at_an_orthogonal_start():
     def totals(gain):
         cell, xs = hw.RNNCell(1, 4, activation="identity", gain=gain, rngs=nnx.Rngs(0)), jnp.zeros((5, 1))
         return jnp.stack(
-            [
-                hw.singular_values(cell, xs).log10_values[-1].sum(),
-                hw.lyapunov_spectrum(cell, xs).exponents.sum(),
-            ]
+            [hw.singular_values(cell, xs).log10_values[-1].sum(), hw.lyapunov_spectrum(cell, xs).exponents.sum()]
         )
 
     assert_close(jax.jit(jax.jacrev(totals))(1.0), np.array([4 * 5 / np.log(10), 4]), 1e-4)
@@ -164,13 +151,9 @@ def test_the_henon_map():
 def test_a_full_spectrum_sums_to_the_mean_log_determinant():
     cell, xs = random_cell("highway"), normal(40, 3)
     states = reference.run("highway", [cell] * 30, [np.zeros(4)], xs[:30])
-    steps = [
-        reference.jacobians("highway", [cell], states[t : t + 2], xs[t : t + 1])[1] for t in range(5, 30)
-    ]
+    steps = [reference.jacobians("highway", [cell], states[t : t + 2], xs[t : t + 1])[1] for t in range(5, 30)]
     expected = np.mean([np.linalg.slogdet(matrix * 10**scale)[1] for matrix, scale in steps])
-    assert_close(
-        hw.lyapunov_spectrum(cell, xs, warmup=5, lengths=np.array(30)).exponents.sum(), expected, 1e-4
-    )
+    assert_close(hw.lyapunov_spectrum(cell, xs, warmup=5, lengths=np.array(30)).exponents.sum(), expected, 1e-4)
 
 
 def test_the_largest_exponent_is_the_decay_rate():

@@ -26,12 +26,7 @@ def say(text: str) -> None:
 def progress(shown: bool = True) -> Iterator[Callable[[int, int, str], None]]:
     """A bar on a terminal, and elsewhere a line every few seconds."""
     console, last = Console(stderr=True, quiet=not shown), time.monotonic()
-    columns = (
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}", markup=False),
-    )
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False))
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task("compiling", total=None)
 
@@ -49,23 +44,14 @@ def show_flows(run: "Run") -> None:
     """A table for each axis and variant, with a member in each row and a group of columns for each block."""
     for axis, variant in dict.fromkeys((record["axis"], record["variant"]) for record in run.select()):
         own = [record for record in run.select(axis=axis, variant=variant) if record["path"] != "detour"]
-        blocks = list(
-            dict.fromkeys((record["of"], record["wrt"]) for record in own if record["path"] == "total")
-        )[:2]
+        blocks = list(dict.fromkeys((record["of"], record["wrt"]) for record in own if record["path"] == "total"))[:2]
         rows = []
         for title in dict.fromkeys(record.title for record in own):
-            found = {
-                (r["of"], r["wrt"]) if r["path"] == "total" else "highway": r for r in own if r.title == title
-            }
+            found = {(r["of"], r["wrt"]) if r["path"] == "total" else "highway": r for r in own if r.title == title}
             cells = [cell for block in blocks for cell in _cells(found.get(block))]
             name = "plain (rnn)" if (title, axis) == ("rnn", "depth") else title
             rows.append(
-                [
-                    name,
-                    f"{next(iter(found.values()))['parameters']:,}",
-                    *cells,
-                    _cells(found.get("highway"))[0],
-                ]
+                [name, f"{next(iter(found.values()))['parameters']:,}", *cells, _cells(found.get("highway"))[0]]
             )
         names = ["whole" if block == ("all", "all") else "→".join(block) for block in blocks]
         headers = [header for name in names for header in (f" {name}\n verdict", ">rate", ">horizon")]
@@ -88,9 +74,7 @@ def show_table(title: str, headers: list[str], rows: list[list[Any]], gap: int =
     """A header that starts with > is that of a column of numbers."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, gap), pad_edge=False)
     for header in headers:
-        table.add_column(
-            Text(header.lstrip(">")), justify="right" if header.startswith(">") else "left", no_wrap=True
-        )
+        table.add_column(Text(header.lstrip(">")), justify="right" if header.startswith(">") else "left", no_wrap=True)
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else Text(cell) for cell in row))
     Console(width=400).print(Text(f"\n{title}", style="bold"), table)
@@ -106,9 +90,7 @@ def _cells(record: "Record | None") -> list[Any]:
     if record is None:
         return ["", "", ""]
     rate, horizon = record["decay_rate"], record["horizon"]
-    verdict = Text(
-        " " + record["verdict"] + "*" * (not record["all_resolved"]), style=_COLOURS[record["verdict"]]
-    )
+    verdict = Text(" " + record["verdict"] + "*" * (not record["all_resolved"]), style=_COLOURS[record["verdict"]])
     digits = "+.0e" if 0 < abs(rate) < 1e-4 else "+.4f" if abs(rate) < 0.01 else "+.3f"
     return [
         verdict,

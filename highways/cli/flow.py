@@ -51,9 +51,7 @@ class Flow(FlowSettings):
         from highways.results import check_free
 
         settings = {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(FlowSettings)}
-        settings |= {
-            name: flags.value_of(settings[name]) for name in ("of", "wrt") if isinstance(settings[name], str)
-        }
+        settings |= {name: flags.value_of(settings[name]) for name in ("of", "wrt") if isinstance(settings[name], str)}
         FlowSettings(**settings)
         for flag, needs in _NEEDS.items():
             if getattr(self, flag) and any(getattr(self, other) is None for other in needs):
@@ -70,9 +68,7 @@ class Flow(FlowSettings):
         from highways.probes.result import PrecisionWarning
 
         devices.join_hosts()
-        jax.config.update(
-            "jax_traceback_in_locations_limit", 0
-        )  # source locations only slow the compiler down
+        jax.config.update("jax_traceback_in_locations_limit", 0)  # source locations only slow the compiler down
         members, xs, lengths, notes = self._read()
         with display.progress(devices.is_writer()) as progress, warnings.catch_warnings():
             warnings.simplefilter("ignore", PrecisionWarning)

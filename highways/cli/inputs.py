@@ -23,14 +23,10 @@ def read_inputs(path: Path, time_major: bool, tokens: bool) -> tuple[np.ndarray,
     loaded = read_numpy(path)
     arrays = loaded if isinstance(loaded, dict) else {"xs": loaded}
     if "xs" not in arrays and len(arrays) != 1:
-        raise ValueError(
-            f"{path} must hold xs, and optionally lengths, but holds {', '.join(arrays) or 'nothing'}."
-        )
+        raise ValueError(f"{path} must hold xs, and optionally lengths, but holds {', '.join(arrays) or 'nothing'}.")
     for name in arrays if "lengths" not in arrays and len(arrays) > 1 else ():
         if name.lower().startswith(("len", "seq_len", "mask")):
-            raise ValueError(
-                f"{path} holds {name}, which would not be read. Give lengths, one for each sequence."
-            )
+            raise ValueError(f"{path} holds {name}, which would not be read. Give lengths, one for each sequence.")
     xs, lengths = np.asarray(arrays.get("xs", next(iter(arrays.values())))), arrays.get("lengths")
     if xs.dtype.kind not in ("iu" if tokens else "biuf"):
         raise ValueError(
@@ -44,9 +40,7 @@ def read_inputs(path: Path, time_major: bool, tokens: bool) -> tuple[np.ndarray,
     xs = xs[None] if xs.ndim == 2 else xs.swapaxes(0, 1) if time_major else xs
     if lengths is not None:
         whole = lengths.dtype.kind == "f" and (np.abs(lengths) < 2**31).all() and (lengths % 1 == 0).all()
-        lengths = check_lengths(
-            np.ravel(lengths.astype(int) if whole else lengths), xs.shape[:1], xs.shape[1]
-        )
+        lengths = check_lengths(np.ravel(lengths.astype(int) if whole else lengths), xs.shape[:1], xs.shape[1])
     return xs[..., 0] if tokens else xs, lengths
 
 
@@ -68,9 +62,7 @@ def read_model(
     flat = read_weights(path)
     table = None if embedding is None else _pop_table(flat, embedding)
     in_torch = torch_prefixes(flat)
-    prefix = choose(
-        in_torch + flax_prefixes(flat), prefix, list(flat), "weight_hh_l0, weight_hh or dense_h.kernel"
-    )
+    prefix = choose(in_torch + flax_prefixes(flat), prefix, list(flat), "weight_hh_l0, weight_hh or dense_h.kernel")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         if prefix in in_torch:
@@ -107,14 +99,10 @@ def read_trained(
     }
     model, table = next(iter(models.values())), None
     if inputs is not None and model.stem is not None:
-        raise ValueError(
-            f"{folder} holds stacks through depth, which are measured on noise, so it takes no --inputs."
-        )
+        raise ValueError(f"{folder} holds stacks through depth, which are measured on noise, so it takes no --inputs.")
     if inputs is not None and run.select("learning")[0]["symbols"]:
         loaded = read_numpy(inputs)
-        xs = (
-            loaded.get("xs", next(iter(loaded.values()), np.zeros(0))) if isinstance(loaded, dict) else loaded
-        )
+        xs = loaded.get("xs", next(iter(loaded.values()), np.zeros(0))) if isinstance(loaded, dict) else loaded
         table = np.eye(model.in_features, dtype=np.float32) if xs.dtype.kind in "iu" and xs.ndim < 3 else None
     return (
         {label: model.core for label, model in models.items()},
@@ -128,12 +116,8 @@ def _pop_table(flat: dict[str, Any], key: str) -> np.ndarray:
     matches = [key] if key in flat else [name for name in flat if f".{name}".endswith(endings)]
     if len(matches) != 1:
         matrices = matches or [name for name, value in flat.items() if len(value.shape) == 2]
-        raise ValueError(
-            f"--embedding {key!r} must name one of {', '.join(matrices)}.{did_you_mean(key, matrices)}"
-        )
+        raise ValueError(f"--embedding {key!r} must name one of {', '.join(matrices)}.{did_you_mean(key, matrices)}")
     table = to_numpy(matches[0], flat.pop(matches[0]))
     if table.ndim != 2:
-        raise ValueError(
-            f"The embedding {matches[0]} must have shape (tokens, features), but has {table.shape}."
-        )
+        raise ValueError(f"The embedding {matches[0]} must have shape (tokens, features), but has {table.shape}.")
     return table

@@ -80,9 +80,7 @@ def resolve(activation: str | Activation) -> Activation:
     if callable(activation):
         return next((ours for theirs, ours in _CAREFUL if activation is theirs), activation)
     if activation not in NAMED:
-        raise ValueError(
-            f"Unknown activation {activation!r}. Choose from {', '.join(NAMED)}, or pass a function."
-        )
+        raise ValueError(f"Unknown activation {activation!r}. Choose from {', '.join(NAMED)}, or pass a function.")
     return NAMED[activation]
 
 

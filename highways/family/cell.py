@@ -102,9 +102,7 @@ class Cell(nnx.RNNCellBase):
         chosen = gate_biases(biased | self._free_logits(), given, chrono, rngs.params(), type(self).__name__)
         biases |= {gate: bias.astype(param_dtype) for gate, bias in chosen.items()}
         self.affine = Affine(sizes, input_kernels, state_kernels, biases, dtype)
-        self._add_parameters(
-            biases, lambda shape: draw(recurrent_kernel_init, rngs.params(), shape, param_dtype, gain)
-        )
+        self._add_parameters(biases, lambda shape: draw(recurrent_kernel_init, rngs.params(), shape, param_dtype, gain))
 
     def terms(self, carry: Carry, x: Array) -> Terms:
         """Keep, write and candidate for this step."""
@@ -126,9 +124,7 @@ class Cell(nnx.RNNCellBase):
     def __call__(self, carry: Carry, inputs: Array) -> tuple[Carry, Array]:
         return self.apply_rule(carry, inputs)[:2]
 
-    def initialize_carry(
-        self, input_shape: tuple[int, ...], rngs: Any = None, carry_init: Any = None
-    ) -> Carry:
+    def initialize_carry(self, input_shape: tuple[int, ...], rngs: Any = None, carry_init: Any = None) -> Carry:
         """A carry of zeros for inputs of shape (*batch, in_features)."""
         if carry_init is not None:
             raise ValueError("A member's fresh carry is zero. To start elsewhere, pass the carry itself.")
@@ -153,12 +149,8 @@ class Cell(nnx.RNNCellBase):
     def saturated(self, carry: Carry, x: Array) -> Array:
         """Whether a unit is so far into saturation at this step that its slope may have underflowed."""
         terms = self.terms(carry, x)
-        gates = [
-            gate for gate in (terms.keep, terms.write, terms.output, terms.reset) if hasattr(gate, "shape")
-        ]
-        closed = [
-            activations.on_rail(jnp.atleast_1d(jnp.asarray(gate)), activations.sigmoid) for gate in gates
-        ]
+        gates = [gate for gate in (terms.keep, terms.write, terms.output, terms.reset) if hasattr(gate, "shape")]
+        closed = [activations.on_rail(jnp.atleast_1d(jnp.asarray(gate)), activations.sigmoid) for gate in gates]
         squashed = [activations.on_rail(*pair) for pair in self._squashed(jax.tree.leaves(carry)[0], terms)]
         return functools.reduce(jnp.logical_or, closed + squashed).any()
 
@@ -195,9 +187,7 @@ class Cell(nnx.RNNCellBase):
         known = sorted(option_names(type(self)))
         name = next(iter(unknown))
         near = "".join(f" Did you mean {match!r}?" for match in difflib.get_close_matches(name, known, n=1))
-        raise TypeError(
-            f"{type(self).__name__} has no option {name!r}.{near} Its options: {', '.join(known)}."
-        )
+        raise TypeError(f"{type(self).__name__} has no option {name!r}.{near} Its options: {', '.join(known)}.")
 
     def _check_step(self, carry: Carry, x: Array) -> None:
         if x.shape[-1:] != (self.in_features,):
@@ -217,9 +207,7 @@ class Cell(nnx.RNNCellBase):
 def option_names(member: type[Cell]) -> set[str]:
     """The keyword options of a member's constructor and of those that it hands them on to."""
     constructors = [
-        vars(base)["__init__"]
-        for base in member.__mro__
-        if issubclass(base, Cell) and "__init__" in vars(base)
+        vars(base)["__init__"] for base in member.__mro__ if issubclass(base, Cell) and "__init__" in vars(base)
     ]
     parameters = [p for init in constructors for p in inspect.signature(init).parameters.values()]
     return {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} - {"rngs"}

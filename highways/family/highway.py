@@ -60,9 +60,7 @@ class CoupledHighwayCell(Cell):
 
     def terms(self, h: Array, x: Array) -> Terms:
         a = self.affine(x, h)
-        return Terms(
-            keep=sigmoid(a["keep"]), write=sigmoid(-a["keep"]), candidate=self.activation(a["candidate"])
-        )
+        return Terms(keep=sigmoid(a["keep"]), write=sigmoid(-a["keep"]), candidate=self.activation(a["candidate"]))
 
 
 class HighwayCell(Cell):
@@ -72,9 +70,7 @@ class HighwayCell(Cell):
 
     def terms(self, h: Array, x: Array) -> Terms:
         a = self.affine(x, h)
-        return Terms(
-            keep=sigmoid(a["keep"]), write=sigmoid(a["write"]), candidate=self.activation(a["candidate"])
-        )
+        return Terms(keep=sigmoid(a["keep"]), write=sigmoid(a["write"]), candidate=self.activation(a["candidate"]))
 
 
 class GRUCell(Cell):

@@ -38,9 +38,7 @@ def draw(init: Initializer, key: Array, shape: Shape, dtype: Any, gain: float = 
         value = jax.random.uniform(key, shape, wide, init[0], init[1])
     else:
         names = ", ".join(NAMED) if len(shape) == 2 else "zeros"
-        raise ValueError(
-            f"Unknown initialiser {init!r}. Choose from {names}, a range (low, high), or a function."
-        )
+        raise ValueError(f"Unknown initialiser {init!r}. Choose from {names}, a range (low, high), or a function.")
     if value.shape != shape:
         raise ValueError(f"The initialiser was asked for shape {shape} and returned {value.shape}.")
     return (value if isinstance(gain, Real) and gain == 1 else gain * value).astype(dtype)
@@ -82,9 +80,7 @@ def gate_biases(
         if "keep" in biases or "write" in biases:
             raise ValueError("chrono sets keep_bias and write_bias itself. Pass one or the other.")
         if not 2 <= chrono < np.inf:
-            raise ValueError(
-                f"chrono is the longest time scale in steps and must be at least 2, but is {chrono}."
-            )
+            raise ValueError(f"chrono is the longest time scale in steps and must be at least 2, but is {chrono}.")
         logit = jnp.log(jax.random.uniform(key, (sizes[gates[0]],), float, 1, chrono - 1))
         biases |= {gate: logit if gate == "keep" else -logit for gate in gates}
     return biases

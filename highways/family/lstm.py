@@ -82,9 +82,7 @@ class LSTMCell(MemoryCell):
 
     def terms(self, carry: Pair, x: Array) -> Terms:
         a = self.affine(x, carry[1])
-        return Terms(
-            sigmoid(a["keep"]), sigmoid(a["write"]), self.activation(a["candidate"]), sigmoid(a["output"])
-        )
+        return Terms(sigmoid(a["keep"]), sigmoid(a["write"]), self.activation(a["candidate"]), sigmoid(a["output"]))
 
 
 class PeepholeLSTMCell(MemoryCell):

@@ -6,14 +6,7 @@ from typing import Any
 from flax import nnx
 
 from highways.family.cell import Cell
-from highways.family.highway import (
-    CoupledHighwayCell,
-    GRUCell,
-    HighwayCell,
-    ResNetCell,
-    RNNCell,
-    ScalarHighwayCell,
-)
+from highways.family.highway import CoupledHighwayCell, GRUCell, HighwayCell, ResNetCell, RNNCell, ScalarHighwayCell
 from highways.family.lstm import LSTMCell, NoForgetLSTMCell, PeepholeLSTMCell
 from highways.family.lstm_1997 import LSTM1997Cell
 

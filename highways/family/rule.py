@@ -26,8 +26,6 @@ class Terms(NamedTuple):
     def update(self, state: Array) -> Array:
         """The next state."""
         written = self.write * self.candidate
-        if (
-            isinstance(self.keep, int | float) and self.keep == 0
-        ):  # no path at all, even for an infinite state
+        if isinstance(self.keep, int | float) and self.keep == 0:  # no path at all, even for an infinite state
             return written
         return self.keep * state + written

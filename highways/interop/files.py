@@ -18,15 +18,11 @@ _TORCH = (".pt", ".pth", ".ckpt", ".bin", ".tar")
 
 def read_numpy(path: Path) -> Any:
     """The array of a .npy file, or the arrays of a .npz file by name."""
-    remedy = (
-        "It may be cut off, pickled or of another format. Save plain arrays with numpy.save or numpy.savez."
-    )
+    remedy = "It may be cut off, pickled or of another format. Save plain arrays with numpy.save or numpy.savez."
     with _reading(path, "NumPy", remedy), path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)
         return (
-            loaded
-            if isinstance(loaded, np.ndarray)
-            else {name: a for name, a in loaded.items() if hasattr(a, "shape")}
+            loaded if isinstance(loaded, np.ndarray) else {name: a for name, a in loaded.items() if hasattr(a, "shape")}
         )
 
 
@@ -39,15 +35,11 @@ def read_weights(path: Path) -> dict[str, Any]:
     if suffix == ".npz":
         return flatten(read_numpy(path))
     if suffix not in _TORCH:
-        raise ValueError(
-            f"Weights are read from .safetensors, .npz and PyTorch's {', '.join(_TORCH)}, but got {path}."
-        )
+        raise ValueError(f"Weights are read from .safetensors, .npz and PyTorch's {', '.join(_TORCH)}, but got {path}.")
     try:
         import torch
     except ImportError:
-        raise ValueError(
-            f"Reading {path} needs PyTorch. Install torch, or save the weights as .safetensors."
-        ) from None
+        raise ValueError(f"Reading {path} needs PyTorch. Install torch, or save the weights as .safetensors.") from None
     remedy = "Only plain tensors are loaded, never objects or TorchScript. Save with torch.save(model.state_dict(), …)."
     with _reading(path, "PyTorch weights", remedy, Exception):
         return flatten(torch.load(path, map_location="cpu", weights_only=True))

@@ -24,9 +24,7 @@ _TELLING = {"dense_h", "dense_i", "ii", "hi", "ir", "hr", "h"}
 def flax_prefixes(flat: Mapping[str, Any]) -> list[str]:
     routes = [key.split(".") for key in flat]
     return list(
-        dict.fromkeys(
-            ".".join(r[:-2]) for r in routes if r[-1] == "kernel" and _TELLING.intersection(r[-2:-1])
-        )
+        dict.fromkeys(".".join(r[:-2]) for r in routes if r[-1] == "kernel" and _TELLING.intersection(r[-2:-1]))
     )
 
 
@@ -41,9 +39,7 @@ def from_flax(cell: Any, params: Any = None, *, prefix: str | None = None, **opt
         and the gates are taken to be logistic and a simple cell not residual.
     """
     for name in options.keys() - {"activation", "dtype", "param_dtype"}:
-        raise TypeError(
-            f"from_flax has no option {name!r}. It takes prefix, activation, dtype and param_dtype."
-        )
+        raise TypeError(f"from_flax has no option {name!r}. It takes prefix, activation, dtype and param_dtype.")
     if isinstance(cell, nnx.Module):
         params = nnx.state(cell, nnx.Param)
     elif isinstance(cell, Mapping):
@@ -65,9 +61,7 @@ def from_flax(cell: Any, params: Any = None, *, prefix: str | None = None, **opt
         raise ValueError(f"A member's gates are logistic, but this cell has gate_fn={cell.gate_fn}.")
 
     layer = Layer(flat, prefix)
-    inputs, states = max(
-        _LAYOUTS, key=lambda pair: sum(f"{name}.kernel" in layer.names for name in pair[0] + pair[1])
-    )
+    inputs, states = max(_LAYOUTS, key=lambda pair: sum(f"{name}.kernel" in layer.names for name in pair[0] + pair[1]))
     (hidden, columns), features = layer.shape(f"{states[0]}.kernel"), layer.shape(f"{inputs[0]}.kernel")[0]
     gates, left_over = divmod(columns * len(states), hidden)
     if left_over or gates not in (MEMBER_BY_GATES if states == ("dense_h",) else (len(states),)):
@@ -84,11 +78,9 @@ def from_flax(cell: Any, params: Any = None, *, prefix: str | None = None, **opt
             [layer.read(f"{name}.bias", columns) if name in biased else np.zeros(columns) for name in names]
         )
 
-    input_kernel, state_kernel, biases = (
-        kernel(inputs, features),
-        kernel(states, hidden),
-        (bias(inputs), bias(states)),
-    )
+    input_kernel = kernel(inputs, features)
+    state_kernel = kernel(states, hidden)
+    biases = (bias(inputs), bias(states))
     layer.finish(lambda name: name.split(".")[0] in inputs + states)
     if getattr(cell, "residual", False):  # Flax adds that skip inside the activation
         state_kernel += np.eye(hidden, dtype=state_kernel.dtype)

@@ -15,9 +15,7 @@ _KEY = re.compile(r"(?:weight|bias)_(?:ih|hh|hr)(_l(?P<layer>\d+)(?P<reverse>_re
 
 
 def torch_prefixes(flat: Mapping[str, Any]) -> list[str]:
-    return list(
-        dict.fromkeys(key.rpartition(".")[0] for key in flat if _KEY.fullmatch(key.rpartition(".")[2]))
-    )
+    return list(dict.fromkeys(key.rpartition(".")[0] for key in flat if _KEY.fullmatch(key.rpartition(".")[2])))
 
 
 def from_torch(
@@ -41,17 +39,13 @@ def from_torch(
       dtype, param_dtype: as for a cell. Weights in half precision become float32 unless `param_dtype` is set.
     """
     if not isinstance(state_dict, Mapping):
-        raise TypeError(
-            f"Expected a mapping such as model.state_dict(), but got {type(state_dict).__name__}."
-        )
+        raise TypeError(f"Expected a mapping such as model.state_dict(), but got {type(state_dict).__name__}.")
     flat = flatten(state_dict)
     layer = Layer(flat, choose(torch_prefixes(flat), prefix, list(flat), "weight_hh_l0 or weight_hh"))
     keys = [match for name in layer.names if (match := _KEY.fullmatch(name))]
     layers = max((int(key["layer"]) + 1 for key in keys if key["layer"]), default=0)
     directions = ("", "_reverse")[: 1 + any(key["reverse"] for key in keys)]
-    suffixes = [f"_l{n}{direction}" for n in range(min(layers, len(keys))) for direction in directions] or [
-        ""
-    ]
+    suffixes = [f"_l{n}{direction}" for n in range(min(layers, len(keys))) for direction in directions] or [""]
     biased, projected = (any(key[0].startswith(start) for key in keys) for start in ("bias", "weight_hr"))
 
     first = suffixes[0]
@@ -63,9 +57,7 @@ def from_torch(
             f"{hidden} rows, a GRU {3 * hidden} and an LSTM {4 * hidden}; a projected LSTM also has weight_hr."
         )
     if nonlinearity not in (None, "tanh") and rows != hidden:
-        raise ValueError(
-            f"nonlinearity is for a plain RNN, but these are {MEMBER_BY_GATES[rows // hidden]} weights."
-        )
+        raise ValueError(f"nonlinearity is for a plain RNN, but these are {MEMBER_BY_GATES[rows // hidden]} weights.")
     options = {"activation": nonlinearity or "tanh", "dtype": dtype} | (
         {"param_dtype": param_dtype} if param_dtype else {}
     )
@@ -75,9 +67,7 @@ def from_torch(
         incoming = features if index < len(directions) else width * len(directions)
         input_kernel = layer.read(f"weight_ih{suffix}", rows, incoming).T
         state_kernel = layer.read(f"weight_hh{suffix}", rows, width).T
-        biases = (
-            (layer.read(f"bias_ih{suffix}", rows), layer.read(f"bias_hh{suffix}", rows)) if biased else None
-        )
+        biases = (layer.read(f"bias_ih{suffix}", rows), layer.read(f"bias_hh{suffix}", rows)) if biased else None
         projection = layer.read(f"weight_hr{suffix}", width, hidden).T if projected else None
         cells.append(assemble(rows // hidden, input_kernel, state_kernel, biases, projection, **options))
     layer.finish(lambda name: name.startswith(("weight", "bias", "parametrizations")))
@@ -91,13 +81,9 @@ def carry_from_torch(state: Any) -> Carry:
         jnp.asarray(part.detach().cpu().numpy() if hasattr(part, "detach") else part)
         for part in (state if pair else [state])
     ]
-    if len(parts) != 1 + pair or any(
-        part.ndim < 2 or part.shape[:-1] != parts[0].shape[:-1] for part in parts
-    ):
+    if len(parts) != 1 + pair or any(part.ndim < 2 or part.shape[:-1] != parts[0].shape[:-1] for part in parts):
         shapes = [part.shape for part in parts]
-        raise ValueError(
-            f"Expected h or (h, c), each (layers × directions, batch, width), but got shapes {shapes}."
-        )
+        raise ValueError(f"Expected h or (h, c), each (layers × directions, batch, width), but got shapes {shapes}.")
     return tuple(zip(parts[1], parts[0], strict=True)) if pair else tuple(parts[0])
 
 
@@ -105,8 +91,6 @@ def carry_to_torch(carry: Carry) -> Any:
     """PyTorch's h or (h, c), each (layers × directions, batch, width), from a `Recurrent` network's carry."""
     counts = {len(jax.tree.leaves(own)) for own in carry} if isinstance(carry, tuple | list) else set()
     if counts not in ({1}, {2}):
-        raise ValueError(
-            f"Expected a tuple with h or (c, h) for each cell, but got {jax.tree.map(jnp.shape, carry)}."
-        )
+        raise ValueError(f"Expected a tuple with h or (c, h) for each cell, but got {jax.tree.map(jnp.shape, carry)}.")
     stacked = jax.tree.map(lambda *parts: jnp.stack(parts), *carry)
     return stacked if counts == {1} else (stacked[1], stacked[0])

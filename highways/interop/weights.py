@@ -21,13 +21,7 @@ def flatten(tree: Any, above: str = "") -> dict[str, Any]:
         tree = tree.get_value()
     if hasattr(tree, "shape"):
         return {above[:-1]: tree}
-    entries = (
-        tree.items()
-        if isinstance(tree, Mapping)
-        else enumerate(tree)
-        if isinstance(tree, list | tuple)
-        else ()
-    )
+    entries = tree.items() if isinstance(tree, Mapping) else enumerate(tree) if isinstance(tree, list | tuple) else ()
     flat: dict[str, Any] = {}
     for key, entry in entries:
         own = flatten(entry, f"{above}{str(key).replace('/', '.')}.")
@@ -41,19 +35,13 @@ def choose(found: Sequence[str], prefix: str | None, keys: Sequence[str], sought
     """The one of the prefixes `found` that `prefix` names, in whole or by some of its parts."""
     if not found:
         shown = ", ".join(keys[:8]) + (", …" if len(keys) > 8 else "")
-        raise ValueError(
-            f"Found no recurrent layer: expected keys such as {sought}, but got {shown or 'no arrays'}."
-        )
+        raise ValueError(f"Found no recurrent layer: expected keys such as {sought}, but got {shown or 'no arrays'}.")
     wanted = (prefix or "").replace("/", ".").strip(".")
     exact = [name for name in found if prefix is not None and name == wanted]
     matches = exact or [name for name in found if not wanted or f".{wanted}." in f".{name}."]
     if len(matches) != 1:
-        problem = (
-            "Found several recurrent layers" if matches else f"No recurrent layer has the prefix {prefix!r}"
-        )
-        raise ValueError(
-            f"{problem}. Choose one with prefix (--prefix): {', '.join(map(repr, matches or found))}."
-        )
+        problem = "Found several recurrent layers" if matches else f"No recurrent layer has the prefix {prefix!r}"
+        raise ValueError(f"{problem}. Choose one with prefix (--prefix): {', '.join(map(repr, matches or found))}.")
     return matches[0]
 
 
@@ -63,9 +51,7 @@ def to_numpy(key: str, value: Any) -> np.ndarray:
     if not (value.is_floating_point() if tensor else jnp.issubdtype(value.dtype, jnp.floating)):
         raise ValueError(f"{key} must hold floating-point weights, but has dtype {value.dtype}.")
     wide = value.dtype.itemsize >= 8
-    array = np.array(
-        value.detach().cpu().double().numpy() if tensor else value, np.float64 if wide else np.float32
-    )
+    array = np.array(value.detach().cpu().double().numpy() if tensor else value, np.float64 if wide else np.float32)
     if not np.isfinite(array).all():
         raise ValueError(f"{key} must be finite, but holds NaN or infinity.")
     return array
@@ -90,9 +76,7 @@ class Layer:
 
     def read(self, name: str, *shape: int) -> np.ndarray:
         if tuple(self._entry(name).shape) != shape:
-            raise ValueError(
-                f"{self.prefix}{name} must have shape {shape}, but has {tuple(self._entry(name).shape)}."
-            )
+            raise ValueError(f"{self.prefix}{name} must have shape {shape}, but has {tuple(self._entry(name).shape)}.")
         return to_numpy(self.prefix + name, self.unread.pop(name))
 
     def finish(self, belongs: Callable[[str], bool]) -> None:
@@ -102,15 +86,11 @@ class Layer:
                 f"The layer also has {', '.join(own)}, which a standard RNN, GRU or LSTM has no place for."
             )
         if left := [self.prefix + name for name, value in self.unread.items() if len(value.shape)]:
-            warnings.warn(
-                f"Not read, and taken to be no part of the recurrent layer: {', '.join(left)}.", stacklevel=3
-            )
+            warnings.warn(f"Not read, and taken to be no part of the recurrent layer: {', '.join(left)}.", stacklevel=3)
 
     def _entry(self, name: str) -> Any:
         if name not in self.unread:
-            raise ValueError(
-                f"The key {self.prefix}{name} is missing. The layer has {', '.join(sorted(self.names))}."
-            )
+            raise ValueError(f"The key {self.prefix}{name} is missing. The layer has {', '.join(sorted(self.names))}.")
         return self.unread[name]
 
 

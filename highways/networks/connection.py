@@ -13,12 +13,7 @@ from highways.family.cell import check_size
 from highways.family.initializers import Bias, Initializer, draw, gate_biases
 from highways.family.rule import Terms
 
-_GATES = {
-    "resnet": (),
-    "highway-scalar": ("keep",),
-    "highway-coupled": ("keep",),
-    "highway": ("write", "keep"),
-}
+_GATES = {"resnet": (), "highway-scalar": ("keep",), "highway-coupled": ("keep",), "highway": ("write", "keep")}
 
 
 class Connection(nnx.Module):
@@ -64,16 +59,11 @@ class Connection(nnx.Module):
 
         scalar = kind == "highway-scalar"
         sizes = dict.fromkeys(_GATES[kind], 1 if scalar else features)
-        kernels = [
-            draw(kernel_init, rngs.params(), (features, n), param_dtype) for n in sizes.values() if not scalar
-        ]
+        kernels = [draw(kernel_init, rngs.params(), (features, n), param_dtype) for n in sizes.values() if not scalar]
         chosen = gate_biases(
             sizes, {"keep": keep_bias, "write": write_bias}, None, rngs.params(), f"A {kind} connection"
         )
-        biases = {
-            gate: chosen.get(gate, jnp.full(n, gate == "keep")).astype(param_dtype)
-            for gate, n in sizes.items()
-        }
+        biases = {gate: chosen.get(gate, jnp.full(n, gate == "keep")).astype(param_dtype) for gate, n in sizes.items()}
         self.gates = Affine(sizes, kernels, [], biases, dtype) if sizes else None
 
     def __call__(self, x: Array, *args: Any, **kwargs: Any) -> Array:
@@ -100,6 +90,4 @@ class Connection(nnx.Module):
         if self.gates is None:
             return Terms(keep=1, write=1, candidate=candidate)
         a = self.gates.split(self.gates.from_input(x))
-        return Terms(
-            activations.sigmoid(a["keep"]), activations.sigmoid(a.get("write", -a["keep"])), candidate
-        )
+        return Terms(activations.sigmoid(a["keep"]), activations.sigmoid(a.get("write", -a["keep"])), candidate)

@@ -58,9 +58,7 @@ class Stack(nnx.Module):
         """The first carry: x on the highway, and zeros in the other parts."""
         x = jnp.asarray(x)
         if x.shape[-1:] != (self.layers.hidden_features,):
-            raise ValueError(
-                f"The stack has {self.layers.hidden_features} features, but x has shape {x.shape}."
-            )
+            raise ValueError(f"The stack has {self.layers.hidden_features} features, but x has shape {x.shape}.")
         dtype = self.layers.dtype or jnp.result_type(x, self.layers.param_dtype)
         if not isinstance(self.layers, Cell):
             return x.astype(dtype)
@@ -74,9 +72,7 @@ class Stack(nnx.Module):
         return self.layer(index).saturated(carry, _no_input(carry))
 
 
-def make_stack(
-    member: str | type[Cell], features: int, depth: int, *, rngs: nnx.Rngs, **options: Any
-) -> Stack:
+def make_stack(member: str | type[Cell], features: int, depth: int, *, rngs: nnx.Rngs, **options: Any) -> Stack:
     """Build a member to run through depth.
 
     The input is the first highway state (c for the LSTMs, whose other parts start at zero), and the output is the

@@ -32,9 +32,7 @@ class StackedCell(nnx.RNNCellBase):
             new.append(own)
         return tuple(new), inputs
 
-    def initialize_carry(
-        self, input_shape: tuple[int, ...], rngs: Any = None, carry_init: Any = None
-    ) -> Carry:
+    def initialize_carry(self, input_shape: tuple[int, ...], rngs: Any = None, carry_init: Any = None) -> Carry:
         return tuple(cell.initialize_carry(input_shape, rngs, carry_init) for cell in self.cells)
 
     def saturated(self, carry: Carry, x: Array) -> Array:
@@ -140,9 +138,7 @@ class Recurrent(nnx.Module):
             )
         return StackedCell(list(self.cells))
 
-    def _run_layer(
-        self, layer: int, steps: Steps, first: Sequence[Carry], remat: bool
-    ) -> tuple[list[Carry], Array]:
+    def _run_layer(self, layer: int, steps: Steps, first: Sequence[Carry], remat: bool) -> tuple[list[Carry], Array]:
         carries, outputs = [], []
         for backward in range(self.directions):
             index = layer * self.directions + backward
@@ -168,9 +164,7 @@ def make_recurrent(
     directions = 2 if bidirectional else 1
     cells: list[Cell] = []
     for _ in range(check_size("num_layers", num_layers)):
-        cells += [
-            make_cell(member, in_features, hidden_features, rngs=rngs, **options) for _ in range(directions)
-        ]
+        cells += [make_cell(member, in_features, hidden_features, rngs=rngs, **options) for _ in range(directions)]
         in_features = directions * cells[-1].out_features
     return Recurrent(cells, bidirectional=bidirectional, dropout=dropout)
 
@@ -190,17 +184,13 @@ def _resets_seen_backward(steps: Steps) -> Steps:
 
 def _check_widths(cells: Sequence[Cell], directions: int) -> None:
     if not cells or len(cells) % directions:
-        raise ValueError(
-            f"Expected {directions} cell(s) for each of at least one layer, but got {len(cells)}."
-        )
+        raise ValueError(f"Expected {directions} cell(s) for each of at least one layer, but got {len(cells)}.")
     width = cells[0].in_features
     for layer in range(len(cells) // directions):
         own = cells[layer * directions : (layer + 1) * directions]
         for cell in own:
             if cell.in_features != width:
-                raise ValueError(
-                    f"Layer {layer} receives {width} features, but has in_features={cell.in_features}."
-                )
+                raise ValueError(f"Layer {layer} receives {width} features, but has in_features={cell.in_features}.")
         width = sum(cell.out_features for cell in own)
 
 

@@ -21,9 +21,7 @@ def lay_out(xs: Any, lengths: Any, mask: Any, resets: Any, time_major: bool, fea
     xs = jnp.asarray(xs)
     if xs.ndim <= feature_axes:
         layout = "(T, *batch, features)" if time_major else "(*batch, T, features)"
-        raise ValueError(
-            f"xs must have shape {layout}, but has {xs.shape}. For one feature pass xs[..., None]."
-        )
+        raise ValueError(f"xs must have shape {layout}, but has {xs.shape}. For one feature pass xs[..., None].")
     leading = xs.shape[: xs.ndim - feature_axes]
     time_axis = 0 if time_major else len(leading) - 1
 
@@ -31,9 +29,7 @@ def lay_out(xs: Any, lengths: Any, mask: Any, resets: Any, time_major: bool, fea
         if value is None:
             return None
         if np.shape(value) != leading:
-            raise ValueError(
-                f"{name} must have shape {leading}, one flag for each step, but has {np.shape(value)}."
-            )
+            raise ValueError(f"{name} must have shape {leading}, one flag for each step, but has {np.shape(value)}.")
         if not isinstance(value, jax.core.Tracer) and not np.isin(np.asarray(value), (0, 1)).all():
             raise ValueError(f"{name} must hold only True and False, or 1 and 0.")
         return jnp.moveaxis(jnp.asarray(value).astype(bool), time_axis, 0)
@@ -54,9 +50,7 @@ def _within(lengths: Any, steps: int, batch: tuple[int, ...]) -> Array:
             f"but are {lengths.dtype} of shape {lengths.shape}."
         )
     if not traced and lengths.size and (lengths.min() < 0 or lengths.max() > steps):
-        raise ValueError(
-            f"lengths must lie in 0 … T = {steps}, but run from {lengths.min()} to {lengths.max()}."
-        )
+        raise ValueError(f"lengths must lie in 0 … T = {steps}, but run from {lengths.min()} to {lengths.max()}.")
     return jnp.arange(steps).reshape(steps, *[1] * len(batch)) < lengths
 
 

@@ -70,9 +70,7 @@ def trace(
 ) -> Trace:
     """Run a member as `unroll` does, and record all T + 1 states and every gate at every step."""
     if not isinstance(cell, Cell):
-        raise TypeError(
-            f"trace reads the rule's terms, so it needs a highways.Cell, but got {type(cell).__name__}."
-        )
+        raise TypeError(f"trace reads the rule's terms, so it needs a highways.Cell, but got {type(cell).__name__}.")
     return _trace(*nnx.split(cell), lay_out(xs, lengths, mask, resets, False, 1), carry)
 
 
@@ -117,9 +115,7 @@ def _starts(cell: Any, steps: Steps, carry: Carry) -> tuple[Carry, Carry]:
     """The first carry, and the one that a reset puts in its place."""
     if not hasattr(cell, "initialize_carry"):
         if carry is None or steps.resets is not None:
-            raise ValueError(
-                "A plain function has no initialize_carry, so it needs carry= and takes no resets."
-            )
+            raise ValueError("A plain function has no initialize_carry, so it needs carry= and takes no resets.")
         return carry, None
     shape = steps.xs.shape[1:]
     fresh = cell.initialize_carry(shape, nnx.Rngs(0))
@@ -131,12 +127,8 @@ def _starts(cell: Any, steps: Steps, carry: Carry) -> tuple[Carry, Carry]:
     batch_axes = len(shape) - getattr(cell, "num_feature_axes", 1)
     expected, found = jax.tree.map(jnp.shape, (fresh, carry))
     if found != expected and found != jax.tree.map(lambda part: part.shape[batch_axes:], fresh):
-        raise ValueError(
-            f"carry must have shapes {expected}, with or without the batch axes, but has {found}."
-        )
-    first = jax.tree.map(
-        lambda part, like: jnp.broadcast_to(_widened(part, like.dtype), like.shape), carry, fresh
-    )
+        raise ValueError(f"carry must have shapes {expected}, with or without the batch axes, but has {found}.")
+    first = jax.tree.map(lambda part, like: jnp.broadcast_to(_widened(part, like.dtype), like.shape), carry, fresh)
     return first, jax.tree.map(lambda part, like: part.astype(like.dtype), fresh, first)
 
 
@@ -154,9 +146,7 @@ def _step(cell: Callable[..., Any], fresh: Carry, carry: Carry, step: Steps) -> 
     return select(step.live, new, carry), zero_unless(step.live, y)
 
 
-def _scan(
-    cell: Callable[..., Any], first: Carry, fresh: Carry, steps: Steps, reverse: bool, remat: bool
-) -> Any:
+def _scan(cell: Callable[..., Any], first: Carry, fresh: Carry, steps: Steps, reverse: bool, remat: bool) -> Any:
     def scan(carry: Carry, steps: Steps) -> Any:
         return jax.lax.scan(partial(_step, cell, fresh), carry, steps, reverse=reverse)
 

@@ -66,18 +66,11 @@ def _layouts(run: Run) -> Iterator[tuple[str, list[Panel], int, tuple[float, flo
     columns = min(5, len(gates))
     gap: list[Panel] = [None] * (-len(gates) % max(columns, 1))
     rows = [(row + gap)[i : i + 5] for i in range(0, len(gates), 5) for row in (gates, states)]
-    yield (
-        "gates",
-        [panel for row in rows for panel in row],
-        columns,
-        (2.7, 1.9) if columns > 2 else (4.6, 2.2),
-    )
+    yield ("gates", [panel for row in rows for panel in row], columns, (2.7, 1.9) if columns > 2 else (4.6, 2.2))
 
     yield "time_scales", each(plot_time_scales, "time-scales", ("variant",)), 2, _LARGE
     yield "directions", each(plot_directions, "directions", (*_MODEL, "variant")), 4, (3.7, 2.7)
-    spectra, running = (
-        each(partial(plot_lyapunov, running=flag), "lyapunov", ("variant",)) for flag in (False, True)
-    )
+    spectra, running = (each(partial(plot_lyapunov, running=flag), "lyapunov", ("variant",)) for flag in (False, True))
     yield "lyapunov", [panel for pair in zip(spectra, running, strict=True) for panel in pair], 2, _LARGE
     yield "inputs", each(plot_inputs, "inputs", (*_MODEL, "variant")), 4, (3.6, 2.8)
     yield "weights", each(plot_weights, "weights", ("variant",)), 2, _LARGE
@@ -88,13 +81,9 @@ def _grid(panels: list[Panel], columns: int, size: tuple[float, float]) -> Figur
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(columns * size[0], rows * size[1] + 0.2), layout="constrained")
     grid = figure.add_gridspec(rows, columns)
-    drawn = [
-        panel(figure.add_subplot(grid[index])) for index, panel in enumerate(panels) if panel is not None
-    ]
+    drawn = [panel(figure.add_subplot(grid[index])) for index, panel in enumerate(panels) if panel is not None]
 
-    entries = [
-        (label, handle) for ax in drawn for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
-    ]
+    entries = [(label, handle) for ax in drawn for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)]
     shared = dict(sorted(entries, key=lambda entry: entry[0] in ("not resolved", "exactly zero")))
     width = 0.8 + 0.075 * max(map(len, shared), default=0)
     if any(handle.get_color() != shared[label].get_color() for label, handle in entries):
@@ -102,9 +91,7 @@ def _grid(panels: list[Panel], columns: int, size: tuple[float, float]) -> Figur
     elif shared:
         for ax in filter(lambda ax: ax.get_legend(), drawn):
             ax.get_legend().remove()
-        figure.legend(
-            shared.values(), shared.keys(), loc="outside right upper", frameon=False, handlelength=3
-        )
+        figure.legend(shared.values(), shared.keys(), loc="outside right upper", frameon=False, handlelength=3)
     figure.set_figwidth(figure.get_figwidth() + width)
     figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
     figure.set_layout_engine(None)  # laid out once, for both formats

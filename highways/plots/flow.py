@@ -23,17 +23,13 @@ def plot_flow(run: Run, ax: Axes | None = None, **labels: Any) -> Axes:
     several = len({record.title for record in records}) > 1
     if several:
         records = list(
-            {
-                record.title: record for record in records if record["variant"] == records[0]["variant"]
-            }.values()
+            {record.title: record for record in records if record["variant"] == records[0]["variant"]}.values()
         )
     ax, first = style.axes(ax), records[0]
     if several or len(records) == 1:
         _draw(ax, [(record, style.name(record), style.look(run, record)) for record in records])
     else:
-        _draw(
-            ax, [(record, _stage(record), style.shade(i, len(records))) for i, record in enumerate(records)]
-        )
+        _draw(ax, [(record, _stage(record), style.shade(i, len(records))) for i, record in enumerate(records)])
     about = style.variant(first) if several or len(records) == 1 else style.name(first)
     style.title(ax, f"{about}, {_block(first)}, {first['path']} path")
     ax.set_ylabel(_size(first))
@@ -45,14 +41,12 @@ def plot_paths(run: Run, ax: Axes | None = None, **labels: Any) -> Axes:
     highway = style.pick(run, "flow", labels | {"path": "highway"})[0]
     same = {key: value for key, value in highway.labels.items() if key not in ("of", "wrt", "path")}
     total = max(
-        run.select(**same, path="total"),
-        key=lambda r: (r["of"] == r["wrt"] == highway["of"], r["of"] == "all"),
+        run.select(**same, path="total"), key=lambda r: (r["of"] == r["wrt"] == highway["of"], r["of"] == "all")
     )
     ax, records = style.axes(ax), (total, highway, *run.select(**same, path="detour"))
     _draw(ax, [(record, record["path"], style.line(*_PATHS[record["path"]])) for record in records])
     style.title(
-        ax,
-        f"{style.name(highway)}, {style.variant(highway)}\n{'; highway '.join(dict.fromkeys(map(_block, records)))}",
+        ax, f"{style.name(highway)}, {style.variant(highway)}\n{'; highway '.join(dict.fromkeys(map(_block, records)))}"
     )
     ax.set_ylabel(f"{highway['norm']} norm")
     return ax
@@ -100,22 +94,14 @@ def _mark(ax: Axes, lags: np.ndarray, curve: np.ndarray, colour: Any, marker: An
     values, off = curve[lags], ~np.isfinite(curve[lags])
     ax.plot(lags[~off], values[~off], color=colour, **look)
     ax.plot(
-        lags[off],
-        np.where(values[off] < 0, 0.005, 0.985),
-        color=colour,
-        transform=ax.get_xaxis_transform(),
-        **look,
+        lags[off], np.where(values[off] < 0, 0.005, 0.985), color=colour, transform=ax.get_xaxis_transform(), **look
     )
     if meaning not in ax.get_legend_handles_labels()[1]:
         ax.plot([], [], color=style.GREY, label=meaning, **look)
 
 
 def _block(record: Record) -> str:
-    return (
-        "whole state"
-        if record["of"] == record["wrt"] == "all"
-        else style.literal(f"{record['of']}→{record['wrt']}")
-    )
+    return "whole state" if record["of"] == record["wrt"] == "all" else style.literal(f"{record['of']}→{record['wrt']}")
 
 
 def _size(record: Record) -> str:
@@ -125,6 +111,4 @@ def _size(record: Record) -> str:
 
 
 def _stage(record: Record) -> str:
-    return (
-        f"after {record['train_step']:,} updates" if "train_step" in record.labels else style.variant(record)
-    )
+    return f"after {record['train_step']:,} updates" if "train_step" in record.labels else style.variant(record)

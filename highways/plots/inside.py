@@ -8,12 +8,7 @@ from matplotlib.axes import Axes
 from highways.plots import style
 from highways.results import Run
 
-_GATES = {
-    "keep": ("#0077BB", "-"),
-    "write": ("#EE7733", "--"),
-    "output": ("#009988", ":"),
-    "reset": ("#AA3377", "-."),
-}
+_GATES = {"keep": ("#0077BB", "-"), "write": ("#EE7733", "--"), "output": ("#009988", ":"), "reset": ("#AA3377", "-.")}
 
 
 def plot_gates(run: Run, ax: Axes | None = None, **labels: Any) -> Axes:
@@ -23,14 +18,7 @@ def plot_gates(run: Run, ax: Axes | None = None, **labels: Any) -> Axes:
         if gate in record.arrays:
             low, high = np.quantile(record[gate], (0.1, 0.9), axis=1)
             ax.fill_between(record["steps"], low, high, color=colour, alpha=0.15, linewidth=0)
-            ax.plot(
-                record["steps"],
-                record[gate].mean(axis=1),
-                color=colour,
-                linestyle=dash,
-                linewidth=1,
-                label=gate,
-            )
+            ax.plot(record["steps"], record[gate].mean(axis=1), color=colour, linestyle=dash, linewidth=1, label=gate)
     ax.set(ylabel="gate", ylim=(-0.05, 1.05))
     _steps(ax, record["steps"])
     style.title(ax, f"{style.name(record)}, {style.variant(record)}")
@@ -67,18 +55,8 @@ def plot_time_scales(run: Run, ax: Axes | None = None, **labels: Any) -> Axes:
             + " (τ = ∞)" * bool((steps == np.inf).all())
             + " (τ = 0)" * (not steps.any())
         )
-        ax.plot(
-            grid,
-            longer,
-            label=style.name(record) + remark,
-            markevery=(8 * index, 80),
-            **style.look(run, record),
-        )
-    ax.set(
-        xscale="log",
-        xlabel="time scale τ = −1 / mean ln keep (steps)",
-        ylabel="share of units with a longer one",
-    )
+        ax.plot(grid, longer, label=style.name(record) + remark, markevery=(8 * index, 80), **style.look(run, record))
+    ax.set(xscale="log", xlabel="time scale τ = −1 / mean ln keep (steps)", ylabel="share of units with a longer one")
     style.title(ax, style.variant(records[0]))
     style.legend(ax)
     return ax

@@ -18,13 +18,7 @@ def plot_learning(run: Run, ax: Axes | None = None, *, measure: str = "loss", **
         look = style.look(run, record)
         for curve, points, solved in zip(record[measure], record["points"], record["solved"], strict=True):
             x, y = record["sequences"][:points], curve[:points]
-            ax.plot(
-                x,
-                np.where(np.isfinite(y), y, np.nan),
-                alpha=0.8,
-                markevery=[points - 1] if solved else [],
-                **look,
-            )
+            ax.plot(x, np.where(np.isfinite(y), y, np.nan), alpha=0.8, markevery=[points - 1] if solved else [], **look)
         count = f": {record['solved'].sum()} of {len(record['solved'])} solved" * record["solvable"]
         ax.plot([], [], label=style.name(record) + count, **look)
     if measure == "loss":

@@ -44,13 +44,7 @@ def plot_lyapunov(run: Run, ax: Axes | None = None, *, running: bool = False, **
         every = max(1, len(x) // 5)
         ax.plot(x, y, label=style.name(record), markevery=(index % every, every), **look)
         if not running:
-            ax.plot(
-                order[~record["resolved"]],
-                exponents[~record["resolved"]],
-                "x",
-                color=look["color"],
-                markersize=5,
-            )
+            ax.plot(order[~record["resolved"]], exponents[~record["resolved"]], "x", color=look["color"], markersize=5)
     if not running and not all(record["resolved"].all() for record in records):
         ax.plot([], [], "x", color=style.GREY, label="not resolved")
     ax.set_yscale("symlog", linthresh=0.01)
@@ -68,20 +62,9 @@ def plot_inputs(run: Run, ax: Axes | None = None, **labels: Any) -> Axes:
     top = np.ceil(values[np.isfinite(values)].max(initial=0))
     half = (times[-1] - times[0]) / max(len(times) - 1, 1) / 2 or 0.5
     extent = (-0.5, values.shape[1] - 0.5, times[0] - half, times[-1] + half)
-    place: dict[str, Any] = {
-        "extent": extent,
-        "origin": "lower",
-        "aspect": "auto",
-        "interpolation": "nearest",
-    }
+    place: dict[str, Any] = {"extent": extent, "origin": "lower", "aspect": "auto", "interpolation": "nearest"}
     image = ax.imshow(np.ma.masked_invalid(values), vmin=top - 12, vmax=top, cmap="viridis", **place)
-    ax.imshow(
-        np.ma.masked_where(record["resolved"], np.full(values.shape, 0.6)),
-        vmin=0,
-        vmax=1,
-        cmap="gray",
-        **place,
-    )
+    ax.imshow(np.ma.masked_where(record["resolved"], np.full(values.shape, 0.6)), vmin=0, vmax=1, cmap="gray", **place)
     ax.figure.colorbar(image, ax=ax, extend="min", label="log$_{10}$ ‖∂$y_t$ / ∂$x_s$‖, Frobenius")
     ax.set(xlabel="input step s", ylabel="output step t")
     style.title(ax, f"{style.name(record)}, {style.variant(record)}")

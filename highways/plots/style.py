@@ -32,9 +32,7 @@ def look(run: Run, record: Record) -> dict[str, Any]:
     """The colour, dash and marker of a record's member. Users' members and layers take theirs in order."""
     if record.title in _MEMBERS:
         return line(*_MEMBERS[record.title])
-    index = list(dict.fromkeys(other.title for other in run.records if other.title not in _MEMBERS)).index(
-        record.title
-    )
+    index = list(dict.fromkeys(other.title for other in run.records if other.title not in _MEMBERS)).index(record.title)
     return line(_OTHER_COLOURS[index % 7], ("-", "--", "-.")[index % 3], "hd8sv"[index % 5])
 
 
@@ -48,17 +46,11 @@ def line(colour: Any, dash: str, marker: str) -> dict[str, Any]:
 
 
 def name(record: Record) -> str:
-    return (
-        "plain (rnn)"
-        if record.title == "rnn" and record.labels.get("axis") == "depth"
-        else literal(record.title)
-    )
+    return "plain (rnn)" if record.title == "rnn" and record.labels.get("axis") == "depth" else literal(record.title)
 
 
 def variant(record: Record) -> str:
-    return literal(
-        f"{record['option']} = {record['variant']}" if "option" in record.labels else record["variant"]
-    )
+    return literal(f"{record['option']} = {record['variant']}" if "option" in record.labels else record["variant"])
 
 
 def literal(text: str) -> str:
@@ -71,12 +63,8 @@ def pick(run: Run, kind: str, labels: dict[str, Any], *alike: str) -> list[Recor
     found = run.select(kind, **labels)
     if not found:
         hint = f" Measure it with why={kind!r} (--why {kind})." * (kind not in ("flow", "trace", "learning"))
-        raise ValueError(
-            f"The run has no {kind} record with {labels or 'any labels'}.{hint * (not run.select(kind))}"
-        )
-    return [
-        record for record in found if all(record.labels.get(key) == found[0].labels.get(key) for key in alike)
-    ]
+        raise ValueError(f"The run has no {kind} record with {labels or 'any labels'}.{hint * (not run.select(kind))}")
+    return [record for record in found if all(record.labels.get(key) == found[0].labels.get(key) for key in alike)]
 
 
 def axes(ax: Axes | None) -> Axes:

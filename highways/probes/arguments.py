@@ -35,9 +35,7 @@ def through_time(cell: Any, xs: Any, carry: Any, lengths: Any, mask: Any, resets
     if is_stack(cell):
         raise TypeError("A stack runs through depth, so measure it with depth_flow(net, x).")
     if hasattr(cell, "as_cell"):
-        raise TypeError(
-            "This network runs over whole sequences. Measure model.as_cell(), or one of model.cells."
-        )
+        raise TypeError("This network runs over whole sequences. Measure model.as_cell(), or one of model.cells.")
     xs, feature_axes = as_array("xs", xs), getattr(cell, "num_feature_axes", 1)
     if xs.ndim <= feature_axes or 0 in xs.shape[:-feature_axes]:
         raise ValueError(
@@ -75,20 +73,12 @@ def through_depth(net: Any, x: Any, layers: Any) -> Batch:
         x, layers = as_array("x", x), np.arange(net.depth)
     depths = {np.shape(leaf)[:1] for leaf in jax.tree.leaves(layers)}
     if len(depths) != 1 or depths & {(), (0,)}:
-        raise ValueError(
-            f"Every array in layers needs the depth as its first axis, but they start with {depths}."
-        )
+        raise ValueError(f"Every array in layers needs the depth as its first axis, but they start with {depths}.")
     x = jax.tree.map(lambda leaf: as_array("x", leaf), x)
     first, feature_axes = jax.tree.leaves(x)[0], getattr(net, "num_feature_axes", 1)
     shape = first.shape[: first.ndim - feature_axes]
-    if (
-        first.ndim < feature_axes
-        or 0 in shape
-        or any(leaf.shape[: len(shape)] != shape for leaf in jax.tree.leaves(x))
-    ):
-        raise ValueError(
-            f"x must have shape (*batch, features) and not be empty, but has {jax.tree.map(np.shape, x)}."
-        )
+    if first.ndim < feature_axes or 0 in shape or any(leaf.shape[: len(shape)] != shape for leaf in jax.tree.leaves(x)):
+        raise ValueError(f"x must have shape (*batch, features) and not be empty, but has {jax.tree.map(np.shape, x)}.")
     for leaf in jax.tree.leaves(x):
         check_finite("x", leaf)
     return Batch(Case(xs=layers), flatten_batch(Case(carry=x), shape), shape, depths.pop()[0], "depth")
@@ -116,9 +106,7 @@ def check_finite(name: str, values: Any, live: Any = None) -> None:
     if bad.any():
         where = tuple(map(int, np.argwhere(bad)[0]))
         remedy = "Clean the data, or pass lengths if it is padding." if name == "xs" else "Clean the data."
-        raise ValueError(
-            f"{name} must be finite, but holds {np.asarray(values)[where]} at index {where}. {remedy}"
-        )
+        raise ValueError(f"{name} must be finite, but holds {np.asarray(values)[where]} at index {where}. {remedy}")
 
 
 def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:

@@ -20,9 +20,7 @@ def by_jacfwd(system: System, path: Path, of: Block, wrt: Block, norm: str, arit
         earlier = jax.tree.map(lambda array: array[jnp.maximum(system.length - lag, 0)], path.states)
 
         def step(state: State, now: tuple[Array, Input]) -> tuple[State, None]:
-            return jax.lax.cond(
-                now[0] >= steps - lag, lambda: system.step(state, now[1])[0], lambda: state
-            ), None
+            return jax.lax.cond(now[0] >= steps - lag, lambda: system.step(state, now[1])[0], lambda: state), None
 
         def last(moved: Vectors) -> Array:
             vectors = [moved[wrt.index(i)] if i in wrt else held for i, held in enumerate(earlier.vectors)]

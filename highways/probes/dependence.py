@@ -52,17 +52,11 @@ def input_dependence(
         )
     if times is None:
         times = np.unique(np.linspace(batch.steps - 1, 0, 64).round().astype(int))
-    times = np.array(
-        [arguments.check_count("times", t, 0, batch.steps - 1) for t in np.ravel(times)], np.int32
-    )
+    times = np.array([arguments.check_count("times", t, 0, batch.steps - 1) for t in np.ravel(times)], np.int32)
     with prepare(cell, batch, dtype) as setup:
         size = setup.layout.size()
-        setup.require_memory(
-            rows=size, kept=2 * len(times) * batch.steps, remedy="Use fewer times or sequences."
-        )
-        size, cause = setup.export(
-            setup.run(_dependence, rows=size, shared=times, arithmetic=setup.layout.arithmetic)
-        )
+        setup.require_memory(rows=size, kept=2 * len(times) * batch.steps, remedy="Use fewer times or sequences.")
+        size, cause = setup.export(setup.run(_dependence, rows=size, shared=times, arithmetic=setup.layout.arithmetic))
     warn_if_unresolved(cause, setup.dtype)
     return InputDependence(times, size, cause == Cause.NONE.value)
 
@@ -88,21 +82,15 @@ def _with_ports(system: System) -> System:
 
     def step(state: State, u: Input) -> tuple[State, Record]:
         *vectors, _, nudge = state.vectors
-        new, record = system.step(
-            State(vectors, state.others), u._replace(x=u.x + parts.unflatten(nudge, u.x))
-        )
+        new, record = system.step(State(vectors, state.others), u._replace(x=u.x + parts.unflatten(nudge, u.x)))
         return State([*new.vectors, flat(record.y), jnp.zeros_like(nudge)], new.others), record
 
     def flat(y: Any) -> Array:
-        outputs = [
-            parts.flatten(leaf).astype(system.dtype) for leaf in jax.tree.leaves(y) if is_inexact(leaf)
-        ]
+        outputs = [parts.flatten(leaf).astype(system.dtype) for leaf in jax.tree.leaves(y) if is_inexact(leaf)]
         if not outputs:
             raise TypeError("The step returns no real output y, so nothing depends on its inputs.")
         return jnp.concatenate(outputs)
 
     first = jax.tree.map(lambda array: array[0], system.inputs)
-    ports = [
-        jnp.zeros_like(port) for port in (flat(system.step(system.start, first)[1].y), parts.flatten(first.x))
-    ]
+    ports = [jnp.zeros_like(port) for port in (flat(system.step(system.start, first)[1].y), parts.flatten(first.x))]
     return replace(system, step=step, start=system.start._replace(vectors=system.start.vectors + ports))

@@ -107,14 +107,10 @@ def check_options(norm: str, method: str, path: str, probes: int) -> None:
     arguments.check_choice("path", path, paths.PATHS)
     arguments.check_count("probes", probes, 2, why=", since the interval comes from their spread")
     if method == "sketch" and norm == "spectral":
-        raise ValueError(
-            "A sketch estimates the rms and Frobenius norms only. For norm='spectral' use method='auto'."
-        )
+        raise ValueError("A sketch estimates the rms and Frobenius norms only. For norm='spectral' use method='auto'.")
 
 
-def flows(
-    setup: Setup, requests: Sequence[Request], norm: str, method: str, probes: int, seed: int
-) -> list[Flow]:
+def flows(setup: Setup, requests: Sequence[Request], norm: str, method: str, probes: int, seed: int) -> list[Flow]:
     """Several flows along one trajectory."""
     layout, names, sweeps = setup.layout, [], []
     for of, wrt, path in requests:
@@ -123,17 +119,10 @@ def flows(
             of = wrt = paths.highway_part(layout, path, of, wrt)
         rows = layout.block("of", of)
         names.append((label(of), label(wrt), norm, path, setup.batch.axis))
-        sweeps.append(
-            _Sweep(rows, layout.block("wrt", wrt), path, math.log10(layout.size(rows)) / 2 * (norm == "rms"))
-        )
+        sweeps.append(_Sweep(rows, layout.block("wrt", wrt), path, math.log10(layout.size(rows)) / 2 * (norm == "rms")))
 
-    count = max(
-        1 if own.path == "highway" else probes if method == "sketch" else layout.size(own.of)
-        for own in sweeps
-    )
-    cheaper = "method='sketch', which carries a few random probes in place of every row; or " * (
-        count > probes
-    )
+    count = max(1 if own.path == "highway" else probes if method == "sketch" else layout.size(own.of) for own in sweeps)
+    cheaper = "method='sketch', which carries a few random probes in place of every row; or " * (count > probes)
     setup.require_memory(rows=count, remedy=f"Use {cheaper}fewer steps or a narrower state.")
 
     measured = {
@@ -144,9 +133,7 @@ def flows(
     if plain := tuple(own for own in dict.fromkeys(sweeps) if own not in measured):
         key = jax.random.key(seed) if method == "sketch" else None
         settings = {"norm": norm, "method": "exact" if method == "auto" else method, "probes": probes}
-        found = setup.run(
-            _measure, rows=count, shared=key, sweeps=plain, arithmetic=layout.arithmetic, **settings
-        )
+        found = setup.run(_measure, rows=count, shared=key, sweeps=plain, arithmetic=layout.arithmetic, **settings)
         measured |= zip(plain, found, strict=True)
     return [Flow._of(setup.export(measured[own]), *name) for own, name in zip(sweeps, names, strict=True)]
 
@@ -160,18 +147,13 @@ def _measure(
             return paths.vouch_for_first_lag(system, one(system, system.run(), of, wrt, "total"))
         if path == "highway":
             exact = paths.highway(system, trajectory, norm)
-            return (
-                exact._replace(low=exact.log10_norm, high=exact.log10_norm) if method == "sketch" else exact
-            )
+            return exact._replace(low=exact.log10_norm, high=exact.log10_norm) if method == "sketch" else exact
         if method == "sketch":
             return sketch(system, trajectory, of, wrt, job.case.common, probes, arithmetic)
-        return (by_jacfwd if method == "jacfwd" else sweep.exact)(
-            system, trajectory, of, wrt, norm, arithmetic
-        )
+        return (by_jacfwd if method == "jacfwd" else sweep.exact)(system, trajectory, of, wrt, norm, arithmetic)
 
     system = job.system()
     trajectory = system.run()
     return [
-        one(system, trajectory, own.of, own.wrt, own.path).finish(system.length, own.log10_divisor)
-        for own in sweeps
+        one(system, trajectory, own.of, own.wrt, own.path).finish(system.length, own.log10_divisor) for own in sweeps
     ]

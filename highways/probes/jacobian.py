@@ -92,12 +92,8 @@ def lagged_jacobian(
             of = wrt = paths.highway_part(layout, path, of, wrt)
         rows, columns = layout.block("of", of), layout.block("wrt", wrt)
         count = layout.size(rows)
-        setup.require_memory(
-            rows=count, kept=count * layout.size(columns), remedy="Use a smaller block or batch."
-        )
-        result = setup.run(
-            _matrix, rows=count, of=rows, wrt=columns, lag=lag, path=path, arithmetic=layout.arithmetic
-        )
+        setup.require_memory(rows=count, kept=count * layout.size(columns), remedy="Use a smaller block or batch.")
+        result = setup.run(_matrix, rows=count, of=rows, wrt=columns, lag=lag, path=path, arithmetic=layout.arithmetic)
         matrix, exponent, cause = setup.export(result)
     warn_if_unresolved(cause, setup.dtype, "Jacobians")
     return LaggedJacobian(matrix, exponent, cause == Cause.NONE.value)
@@ -128,20 +124,14 @@ def singular_values(
         rows, columns = layout.block("of", of), layout.block("wrt", wrt)
         count = layout.size(rows)
         kept = 2 * count * (batch.steps // every + 1)
-        setup.require_memory(
-            rows=2 * count, kept=kept, remedy="Use a smaller block or batch, or a larger every=."
-        )
-        result = setup.run(
-            _directions, rows=count, of=rows, wrt=columns, every=every, arithmetic=layout.arithmetic
-        )
+        setup.require_memory(rows=2 * count, kept=kept, remedy="Use a smaller block or batch, or a larger every=.")
+        result = setup.run(_directions, rows=count, of=rows, wrt=columns, every=every, arithmetic=layout.arithmetic)
         values, cause, rank = setup.export(result)
     warn_if_unresolved(cause, setup.dtype, "singular values")
     return Directions(values, cause == Cause.NONE.value, rank, every, label(of), label(wrt))
 
 
-def _matrix(
-    job: Job, *, of: Block, wrt: Block, lag: int, path: str, arithmetic: str
-) -> tuple[Array, Array, Array]:
+def _matrix(job: Job, *, of: Block, wrt: Block, lag: int, path: str, arithmetic: str) -> tuple[Array, Array, Array]:
     system = job.system()
     if path != "total":
         system, of, wrt = paths.with_copy(system, path)
@@ -150,16 +140,12 @@ def _matrix(
     swept = sweep.sweep(system, sweep.start(system, seed, of), moments, wrt, lambda view, lag: None)[0]
     view = sweep.visit(swept, len(seed), jnp.array(lag), wrt)[1]
     size = scale.log10(sweep.squared_norm(view.rows, "frobenius"), view.exponent, power=0.5)
-    measured = Measured(
-        size[None], sweep.errors(view, arithmetic).cause(size)[None], trajectory.overflow_step
-    )
+    measured = Measured(size[None], sweep.errors(view, arithmetic).cause(size)[None], trajectory.overflow_step)
     matrix = jnp.where(lag <= system.length, jnp.concatenate(view.rows, axis=1), jnp.nan)
     return matrix, view.exponent, measured.finish(system.length - lag).cause[0]
 
 
-def _directions(
-    job: Job, *, of: Block, wrt: Block, every: int, arithmetic: str
-) -> tuple[Array, Array, Array]:
+def _directions(job: Job, *, of: Block, wrt: Block, every: int, arithmetic: str) -> tuple[Array, Array, Array]:
     def decompose(view: sweep.View) -> tuple[Array, Array, Array]:
         matrix = jnp.concatenate(view.rows, axis=1)
         left, values, right = jnp.linalg.svd(jax.lax.stop_gradient(matrix), full_matrices=False)
@@ -185,8 +171,4 @@ def _directions(
     seen = sweep.sweep(system, first, system.moments(trajectory, system.steps + 1), wrt, observe)[1]
     size, cause, rank = jax.tree.map(lambda array: array[::every], seen)
     measured = Measured(size, cause, trajectory.overflow_step).finish(system.length // every)
-    return (
-        measured.log10_norm,
-        measured.cause,
-        jnp.where(measured.cause[:, 0] == Cause.PADDING, jnp.nan, rank),
-    )
+    return (measured.log10_norm, measured.cause, jnp.where(measured.cause[:, 0] == Cause.PADDING, jnp.nan, rank))

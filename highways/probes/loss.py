@@ -54,9 +54,7 @@ def loss_flow(
       targets: an array or pytree with the batch axes first.
       cell, xs, carry, lengths, mask, resets, wrt, dtype: as for `gradient_flow`. `cell` may also be a `Stack`.
     """
-    with prepare(
-        cell, arguments.through_either(cell, xs, carry, lengths, mask, resets), dtype, reuse=False
-    ) as setup:
+    with prepare(cell, arguments.through_either(cell, xs, carry, lengths, mask, resets), dtype, reuse=False) as setup:
         setup.require_memory(rows=1, remedy="Use fewer steps or a narrower state.")
         measured = _run(setup, _state_sizes, loss, targets, wrt=setup.layout.block("wrt", wrt))
     warn_if_unresolved(measured.cause, setup.dtype)
@@ -83,14 +81,10 @@ def weight_shares(
       sizes_only: leave `shares` None, which saves T copies of the weights for each sequence.
       xs, loss, targets, carry, lengths, mask, resets, dtype: as for `loss_flow`.
     """
-    with prepare(
-        cell, arguments.through_time(cell, xs, carry, lengths, mask, resets), dtype, reuse=False
-    ) as setup:
+    with prepare(cell, arguments.through_time(cell, xs, carry, lengths, mask, resets), dtype, reuse=False) as setup:
         count = sum(leaf.size for leaf in jax.tree.leaves(setup.step.weights) if is_inexact(leaf))
         if not count:
-            raise TypeError(
-                "This step shows no weights. Pass a module, or jax.tree_util.Partial(step, weights)."
-            )
+            raise TypeError("This step shows no weights. Pass a module, or jax.tree_util.Partial(step, weights).")
         kept = count * (8 if sizes_only else 2 * setup.batch.steps)
         setup.require_memory(rows=1, kept=kept, remedy="Use sizes_only=True, or fewer sequences.")
         measured, shares = _run(setup, _weight_shares, loss, targets, sizes_only=sizes_only)
@@ -151,12 +145,7 @@ def _weight_shares(job: Job, *, loss: Loss, layout: Layout, sizes_only: bool) ->
 
 
 def _backpropagate(
-    job: Job,
-    system: System,
-    loss: Loss,
-    layout: Layout,
-    wrt: Block,
-    also: Callable[[Swept, Moment, Array], Any],
+    job: Job, system: System, loss: Loss, layout: Layout, wrt: Block, also: Callable[[Swept, Moment, Array], Any]
 ) -> tuple[Path, sweep.View, Any]:
     """A sweep of one row, to which each state adds its direct effect on the loss."""
     path = system.run()
@@ -189,12 +178,8 @@ def _add(swept: Swept, direct: Vectors) -> Swept:
     """The swept row plus `direct`, at the scale of the larger."""
     dtype = direct[0].dtype
     direct, exponent = scale.normalised(direct)
-    empty, nothing_new = (
-        jnp.stack([(leaf == 0).all() for leaf in leaves]).all() for leaves in (swept.rows, direct)
-    )
-    joint = jnp.where(
-        nothing_new, swept.exponent, jnp.where(empty, exponent, jnp.maximum(exponent, swept.exponent))
-    )
+    empty, nothing_new = (jnp.stack([(leaf == 0).all() for leaf in leaves]).all() for leaves in (swept.rows, direct))
+    joint = jnp.where(nothing_new, swept.exponent, jnp.where(empty, exponent, jnp.maximum(exponent, swept.exponent)))
     rows = []
     for leaf, new in zip(swept.rows, direct, strict=True):
         support = ((leaf[-1] != 0) | (new != 0)) & ~nothing_new

@@ -48,12 +48,7 @@ class _Progress(NamedTuple):
 
 def worthwhile(setup: Setup, rows: int) -> bool:
     """Whether the saving can repay the extra compilations, and the whole batch fits in memory at once."""
-    if (
-        setup.traced
-        or rows < FEWEST_WORTHWHILE
-        or setup.batch.steps < 128
-        or setup.layout.arithmetic != setup.dtype
-    ):
+    if setup.traced or rows < FEWEST_WORTHWHILE or setup.batch.steps < 128 or setup.layout.arithmetic != setup.dtype:
         return False
     per_sequence = setup.layout.size() * (32 * rows + 4 * setup.batch.steps * np.dtype(setup.dtype).itemsize)
     return setup.sequences * per_sequence < memory.available() / 4
@@ -62,12 +57,8 @@ def worthwhile(setup: Setup, rows: int) -> bool:
 def measure(setup: Setup, of: Block, wrt: Block, norm: str, log10_divisor: float) -> Measured:
     full, end = setup.layout.size(of), setup.batch.steps // _SPAN + 1
     moments, overflow_step, progress = setup.run(_begin, rows=full, of=of)
-    length = (
-        setup.batch.steps if setup.batch.each.length is None else np.asarray(setup.batch.each.length)[:, None]
-    )
-    counted = ((np.arange(end * _SPAN) <= length) & (np.asarray(overflow_step)[:, None] < 0)).reshape(
-        -1, end, _SPAN
-    )
+    length = setup.batch.steps if setup.batch.each.length is None else np.asarray(setup.batch.each.length)[:, None]
+    counted = ((np.arange(end * _SPAN) <= length) & (np.asarray(overflow_step)[:, None] < 0)).reshape(-1, end, _SPAN)
 
     def advance(progress: _Progress, rows: int, first: int, last: int) -> _Progress:
         settings = {"count": rows, "wrt": wrt, "norm": norm}
@@ -92,9 +83,7 @@ def measure(setup: Setup, of: Block, wrt: Block, norm: str, log10_divisor: float
     return setup.run(_finish, rows=1, each=(*progress[1:], overflow_step), log10_divisor=log10_divisor)
 
 
-def _shrink(
-    swept: Swept, rows: int, needed: np.ndarray, random: np.random.Generator
-) -> tuple[Swept, int, float]:
+def _shrink(swept: Swept, rows: int, needed: np.ndarray, random: np.random.Generator) -> tuple[Swept, int, float]:
     """Drop what is negligible in every sequence that is `needed`.
 
     Returns:
@@ -109,19 +98,13 @@ def _shrink(
     pairs = [scipy.linalg.eigh(own @ own.T, driver="evd", check_finite=False) for own in matrix]
     squares, basis = map(np.stack, zip(*pairs, strict=True))
     total = np.maximum(squares.sum(axis=1, keepdims=True), tiny)
-    tail = np.sqrt(np.abs(np.cumsum(squares, axis=1) / total).max(axis=0))[
-        ::-1
-    ]  # tail[k]: the share beyond k rows
+    tail = np.sqrt(np.abs(np.cumsum(squares, axis=1) / total).max(axis=0))[::-1]  # tail[k]: the share beyond k rows
 
     kept, columns = rows, stacked.shape[-1]
     while kept > _FEWEST_ROWS and tail[_fewer(kept, columns)] <= _NEGLIGIBLE:
         kept = _fewer(kept, columns)
     # Singular values part exponentially with the lag, which tells when to look again.
-    fallen = (
-        min(math.log(max(float(tail[_fewer(kept, columns)]), 1e-300)), -1e-3)
-        if kept > _FEWEST_ROWS
-        else -1e-300
-    )
+    fallen = min(math.log(max(float(tail[_fewer(kept, columns)]), 1e-300)), -1e-3) if kept > _FEWEST_ROWS else -1e-300
     wait = max(1.1 * math.log(_NEGLIGIBLE) / fallen - 1, 0.15)
     if kept == rows:
         return swept, rows, wait
@@ -179,12 +162,8 @@ def _advance(job: Job, *, count: int, wrt: Block, norm: str) -> _Progress:
         )
         size, error = scale.log10(squares, views.exponent, power=0.5), sweep.errors(views, job.dtype)
         # The alarm must sound even where underflow is the greater doubt.
-        cause = jnp.where(
-            error.rounding <= size + math.log10(sweep.TOLERANCE), error.cause(size), Cause.ROUNDING
-        )
-        return _Progress(
-            swept, progress.size.at[span].set(size), progress.cause.at[span].set(cause.astype(jnp.int8))
-        )
+        cause = jnp.where(error.rounding <= size + math.log10(sweep.TOLERANCE), error.cause(size), Cause.ROUNDING)
+        return _Progress(swept, progress.size.at[span].set(size), progress.cause.at[span].set(cause.astype(jnp.int8)))
 
     first, last = job.case.common
     return jax.lax.fori_loop(first, last, one_span, progress)
@@ -227,6 +206,4 @@ def _linearised(system: System, moments: Moment) -> tuple[list[Array], Callable[
 def _finish(job: Job, *, log10_divisor: float) -> Measured:
     system, (size, cause, overflow_step) = job.system(), job.case.own
     lags = system.steps + 1
-    return Measured(size.ravel()[:lags], cause.ravel()[:lags], overflow_step).finish(
-        system.length, log10_divisor
-    )
+    return Measured(size.ravel()[:lags], cause.ravel()[:lags], overflow_step).finish(system.length, log10_divisor)

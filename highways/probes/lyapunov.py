@@ -81,13 +81,9 @@ def _spectrum(job: Job, *, k: int, warmup: int, arithmetic: str) -> tuple[Array,
         lost = record.saturated & (growth < jnp.log(info.tiny * sweep.FLOOR / sweep.TOLERANCE))
         return (new, frame), (growth, doubt, lost, jnp.isfinite(jnp.concatenate(new.vectors)).all())
 
-    frame = jnp.linalg.qr(
-        jax.random.normal(jax.random.key(0), (ends[-1], k), jnp.float32).astype(system.dtype)
-    )[0]
+    frame = jnp.linalg.qr(jax.random.normal(jax.random.key(0), (ends[-1], k), jnp.float32).astype(system.dtype))[0]
     *seen, finite = jax.lax.scan(body, (system.start, frame), system.inputs)[1]
-    counted = (jnp.ones(system.steps, bool) if system.inputs.live is None else system.inputs.live)[
-        warmup:, None
-    ]
+    counted = (jnp.ones(system.steps, bool) if system.inputs.live is None else system.inputs.live)[warmup:, None]
     growth, doubt, lost = (jnp.where(counted, array[warmup:], jnp.zeros((), array.dtype)) for array in seen)
     count = jnp.cumsum(counted, axis=0)
     running = jnp.where(count > 0, jnp.cumsum(growth, axis=0) / jnp.maximum(count, 1), jnp.nan)

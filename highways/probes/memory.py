@@ -12,6 +12,4 @@ def available() -> int:
 
 def require(needed: float, what: str, remedy: str) -> None:
     if needed > 2**28 and needed > (free := available()):
-        raise ValueError(
-            f"{what} would need about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. {remedy}"
-        )
+        raise ValueError(f"{what} would need about {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free. {remedy}")

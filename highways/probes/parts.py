@@ -27,9 +27,7 @@ class Leaf:
 
     def belongs_to(self, part: Part) -> bool:
         *above, last = part if isinstance(part, tuple) and part else (part,)
-        if len(above) > len(self.route) or any(
-            key not in keys for key, keys in zip(above, self.route, strict=False)
-        ):
+        if len(above) > len(self.route) or any(key not in keys for key, keys in zip(above, self.route, strict=False)):
             return False
         return last == self.name or (len(above) < len(self.route) and last in self.route[len(above)])
 
@@ -56,9 +54,7 @@ class Layout:
         if not found and part == "all":
             return self.block(argument, None)
         if not found:
-            known = [
-                key for leaf in self.leaves for key in (leaf.name, leaf.route[0][0] if leaf.route else None)
-            ]
+            known = [key for leaf in self.leaves for key in (leaf.name, leaf.route[0][0] if leaf.route else None)]
             choices = "".join(f"{key!r}, " for key in dict.fromkeys(known) if key is not None)
             raise ValueError(
                 f"Unknown part {argument}={part!r}. This carry's differentiable parts are {choices}or None for all."

@@ -28,9 +28,7 @@ def highway_part(layout: Layout, path: str, of: Part, wrt: Part) -> str:
     name = str(layout.leaves[0].name)
     for argument, part in (("of", of), ("wrt", wrt)):
         if part is not None and layout.block(argument, part) != (0,):
-            raise ValueError(
-                f"path={path!r} is defined on the highway state {name!r} alone, but {argument}={part!r}."
-            )
+            raise ValueError(f"path={path!r} is defined on the highway state {name!r} alone, but {argument}={part!r}.")
     return name
 
 
@@ -43,9 +41,7 @@ def highway(system: System, path: Path, norm: str) -> Measured:
     tiny = jnp.finfo(keep.dtype).tiny
     bound = jnp.where((jnp.abs(keep) < tiny) & path.records.gated[t, None], tiny, jax.lax.stop_gradient(keep))
 
-    def multiply(
-        product: tuple[Array, Array], factor: Array
-    ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    def multiply(product: tuple[Array, Array], factor: Array) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         (mantissa,), exponent = scale.normalised([product[0] * factor], axes=())
         return (mantissa, product[1] + exponent), product
 
@@ -54,9 +50,7 @@ def highway(system: System, path: Path, norm: str) -> Measured:
     exponent = jnp.where(mantissa == 0, -(2**30), exponent)
     top = exponent.max(axis=-1)
     squares = jnp.square(mantissa * scale.power_of_two(exponent - top[..., None], keep.dtype))
-    size, most = scale.log10(
-        squares.max(axis=-1) if norm == "spectral" else squares.sum(axis=-1), top, power=0.5
-    ).T
+    size, most = scale.log10(squares.max(axis=-1) if norm == "spectral" else squares.sum(axis=-1), top, power=0.5).T
     return Measured(size, jnp.where(most <= size + 1e-3, Cause.NONE, Cause.UNDERFLOW), path.overflow_step)
 
 
@@ -84,7 +78,5 @@ def vouch_for_first_lag(copied: System, detour: Measured) -> Measured:
     c, *rest = copied.start.vectors
     advance = copied.advance(copied.start, Input(jax.tree.map(lambda xs: xs[0], copied.inputs.x), None, None))
     # A NaN passes through every slope, however small, so it shows whether there is a path at all.
-    reads_c = jnp.isnan(
-        jax.jvp(lambda c: advance([c, *rest])[-1], (c,), (jnp.full_like(c, jnp.nan),))[1]
-    ).any()
+    reads_c = jnp.isnan(jax.jvp(lambda c: advance([c, *rest])[-1], (c,), (jnp.full_like(c, jnp.nan),))[1]).any()
     return detour._replace(cause=detour.cause.at[1].multiply(reads_c.astype(detour.cause.dtype)))

@@ -52,8 +52,7 @@ class Measured(NamedTuple):
         cause = jnp.where(self.log10_norm < jnp.inf, self.cause, Cause.RANGE)
         cause = jnp.where(inside, jnp.where(self.overflow_step >= 0, Cause.OVERFLOW, cause), Cause.PADDING)
         size, low, high = jax.tree.map(
-            lambda value: jnp.where(inside, value - log10_divisor, jnp.nan),
-            (self.log10_norm, self.low, self.high),
+            lambda value: jnp.where(inside, value - log10_divisor, jnp.nan), (self.log10_norm, self.low, self.high)
         )
         return Measured(size, cause.astype(jnp.int8), self.overflow_step, low, high)
 
@@ -154,9 +153,7 @@ def median(values: Any, counted: np.ndarray) -> np.ndarray:
     values = np.asarray(values, np.float64).reshape(-1, counted.shape[-1])
     counted = counted.reshape(values.shape)
     ordered, count = np.sort(np.where(counted, values, np.nan), axis=0), counted.sum(axis=0)
-    low, high = (
-        np.take_along_axis(ordered, i[None], axis=0)[0] for i in (np.maximum(count - 1, 0) // 2, count // 2)
-    )
+    low, high = (np.take_along_axis(ordered, i[None], axis=0)[0] for i in (np.maximum(count - 1, 0) // 2, count // 2))
     with np.errstate(invalid="ignore"):
         return (low + high) / 2
 

@@ -29,9 +29,7 @@ def power_of_two(exponent: Array, dtype: Any) -> Array:
 def log10(mantissa: Array, exponent: Array | int = 0, power: float = 1.0) -> Array:
     """log₁₀ (mantissa^power · 2^exponent). At 0 it is −inf, and its gradient is 0 there, not NaN."""
     zero = mantissa == 0
-    value = power * jnp.log10(jnp.where(zero, 1, mantissa)) + LOG10_2 * jnp.asarray(exponent).astype(
-        mantissa.dtype
-    )
+    value = power * jnp.log10(jnp.where(zero, 1, mantissa)) + LOG10_2 * jnp.asarray(exponent).astype(mantissa.dtype)
     return jnp.where(zero, -jnp.inf, value)
 
 
@@ -45,6 +43,4 @@ def normalised(arrays: list[Array], axes: Any = None) -> tuple[list[Array], Arra
 def log10_frobenius(arrays: list[Array], axes: Any = None) -> Array:
     """log₁₀ of the root of the sum of squares over `axes` and all arrays, free of underflow and overflow."""
     scaled, exponent = normalised(arrays, axes)
-    return log10(
-        jnp.stack([jnp.square(array).sum(axes) for array in scaled]).sum(axis=0), exponent, power=0.5
-    )
+    return log10(jnp.stack([jnp.square(array).sum(axes) for array in scaled]).sum(axis=0), exponent, power=0.5)

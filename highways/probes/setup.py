@@ -46,22 +46,14 @@ class Setup:
         self.layout: Layout = self._over_batch.eval_shape(*self._arguments(None, None), _survey, (), 1)
 
     def run(
-        self,
-        function: Callable[..., Any],
-        *,
-        rows: int,
-        each: Any = None,
-        shared: Any = None,
-        **settings: Any,
+        self, function: Callable[..., Any], *, rows: int, each: Any = None, shared: Any = None, **settings: Any
     ) -> Any:
         """`function(job, **settings)` for every sequence, stacked on a first axis.
 
         `rows` is how many vectors it carries, `job.case.own` is the sequence's entry of `each`, and
         `job.case.common` is `shared`.
         """
-        return self._over_batch(
-            *self._arguments(each, shared), function, tuple(settings.items()), self._chunk(rows)
-        )
+        return self._over_batch(*self._arguments(each, shared), function, tuple(settings.items()), self._chunk(rows))
 
     def require_memory(self, *, rows: int, kept: int = 0, remedy: str) -> None:
         """Refuse a sweep of `rows` rows whose result has `kept` numbers for each sequence, if it cannot fit."""
@@ -90,9 +82,7 @@ class Setup:
         return jax.tree.map(leaf, result)
 
     def _arguments(self, each: Any, shared: Any) -> tuple[Job, Case]:
-        return Job(
-            self.step, self.batch.shared._replace(common=shared), self.dtype
-        ), self.batch.each._replace(own=each)
+        return Job(self.step, self.batch.shared._replace(common=shared), self.dtype), self.batch.each._replace(own=each)
 
     def _chunk(self, rows: int) -> int:
         budget = _CHUNK_BYTES.get(jax.default_backend(), _ACCELERATOR_CHUNK_BYTES)
@@ -113,9 +103,7 @@ def prepare(cell: Any, batch: Batch, dtype: Any, reuse: bool = True) -> Iterator
     """
     step, has_x64 = Step.of(cell), bool(jax.config.read("jax_enable_x64"))
     if dtype is None:
-        arrays = [
-            leaf for leaf in jax.tree.leaves((step, batch.shared, batch.each)) if hasattr(leaf, "dtype")
-        ]
+        arrays = [leaf for leaf in jax.tree.leaves((step, batch.shared, batch.each)) if hasattr(leaf, "dtype")]
         wide = [leaf for leaf in arrays if is_inexact(leaf) and jnp.finfo(leaf.dtype).bits == 64]
         dtype = "float64" if any(has_x64 or isinstance(leaf, jax.Array) for leaf in wide) else "float32"
     name = precision_name(dtype)
@@ -139,9 +127,7 @@ def _compile(function: Callable[..., Any]) -> Any:
 
 
 @_compile
-def _over_batch(
-    job: Job, each: Case, function: Callable[..., Any], settings: tuple[Any, ...], chunk: int
-) -> Any:
+def _over_batch(job: Job, each: Case, function: Callable[..., Any], settings: tuple[Any, ...], chunk: int) -> Any:
     def one(own: Case) -> Any:
         case = Case(*(theirs if mine is None else mine for mine, theirs in zip(own, job.case, strict=True)))
         return function(replace(job, case=case), **dict(settings))

@@ -16,9 +16,7 @@ from highways.probes.result import Measured
 from highways.probes.system import Path, System
 
 
-def sketch(
-    system: System, path: Path, of: Block, wrt: Block, key: Array, probes: int, arithmetic: str
-) -> Measured:
+def sketch(system: System, path: Path, of: Block, wrt: Block, key: Array, probes: int, arithmetic: str) -> Measured:
     def gram(view: sweep.View, lag: Array) -> Array:
         return jnp.stack([leaf @ leaf.T for leaf in view.rows]).sum(axis=0)
 
@@ -28,9 +26,7 @@ def sketch(
     _, grams, views = sweep.sweep(system, sweep.start(system, seed, of), moments, wrt, gram)
     size = scale.log10(jnp.trace(grams, axis1=1, axis2=2), views.exponent, power=0.5)
     below, above = _interval(jax.lax.stop_gradient(grams), width)
-    return Measured(
-        size, sweep.errors(views, arithmetic).cause(size), path.overflow_step, size + below, size + above
-    )
+    return Measured(size, sweep.errors(views, arithmetic).cause(size), path.overflow_step, size + below, size + above)
 
 
 def _interval(grams: Array, width: int) -> tuple[Array, Array]:

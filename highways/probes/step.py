@@ -30,17 +30,13 @@ class Step:
     @classmethod
     def of(cls, step: Any) -> "Step":
         if not callable(step):
-            raise TypeError(
-                f"Expected a cell or a function (carry, x) -> (carry, y), but got {type(step).__name__}."
-            )
+            raise TypeError(f"Expected a cell or a function (carry, x) -> (carry, y), but got {type(step).__name__}.")
         if isinstance(step, nnx.Module):
             graph, weights = nnx.split(step)
             return cls(weights, graph, reusable=not _holds_own_function(step))
         leaves, structure = jax.tree.flatten(step)
         weights = jax.tree.unflatten(structure, [leaf if _is_array(leaf) else None for leaf in leaves])
-        return cls(
-            weights, _Rest(structure, [None if _is_array(leaf) else leaf for leaf in leaves]), reusable=False
-        )
+        return cls(weights, _Rest(structure, [None if _is_array(leaf) else leaf for leaf in leaves]), reusable=False)
 
     def build(self, dtype: Any) -> Any:
         """A copy of the step that computes in `dtype`."""

@@ -65,11 +65,7 @@ def start(system: System, seed: Array, of: Block) -> Swept:
     """Rows that hold `seed`, of shape (rows, size of `of`), in the columns of `of`, and zeros elsewhere."""
     rows, offset = [], 0
     for i, vector in enumerate(system.start.vectors):
-        own = (
-            seed[:, offset : offset + vector.size]
-            if i in of
-            else jnp.zeros((len(seed), vector.size), seed.dtype)
-        )
+        own = seed[:, offset : offset + vector.size] if i in of else jnp.zeros((len(seed), vector.size), seed.dtype)
         offset += vector.size * (i in of)
         support = jnp.full((1, vector.size), i in of, seed.dtype)
         rows.append(jnp.concatenate([own, jnp.zeros((ROUNDING_ROWS, vector.size), seed.dtype), support]))
@@ -93,9 +89,7 @@ def visit(swept: Swept, count: int, lag: Array, wrt: Block) -> tuple[Swept, View
         floor = jnp.where((shadows[-1] != 0) | swept.lossy, jnp.maximum(peak, 1), 0)
         size = jnp.where(jnp.arange(len(shadows))[:, None] < len(shadows) - 1, spread * column, floor)
         rows.append(
-            jax.lax.dynamic_update_slice(
-                leaf, shadows + size * noise(shadows.shape, lag, i, dtype), (count, 0)
-            )
+            jax.lax.dynamic_update_slice(leaf, shadows + size * noise(shadows.shape, lag, i, dtype), (count, 0))
         )
 
     own, shift = scale.exponent_of(jnp.concatenate([columns[i] for i in wrt]).max()), scale.exponent_of(peak)
@@ -105,9 +99,7 @@ def visit(swept: Swept, count: int, lag: Array, wrt: Block) -> tuple[Swept, View
         [rows[i][count:] for i in wrt],
         swept.exponent,
     )
-    return Swept(
-        [leaf * scale.power_of_two(-shift, dtype) for leaf in rows], swept.exponent + shift, swept.lossy
-    ), view
+    return Swept([leaf * scale.power_of_two(-shift, dtype) for leaf in rows], swept.exponent + shift, swept.lossy), view
 
 
 def is_alive(swept: Swept) -> Array:
@@ -180,9 +172,7 @@ def noise(shape: tuple[int, ...], lag: Array, stream: int, dtype: Any) -> Array:
     """Numbers of either sign and of size ½ to 1½, from an integer hash: far cheaper than a random key."""
     index = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape)
     bits = (
-        index * jnp.uint32(0x9E3779B1)
-        + lag.astype(jnp.uint32) * jnp.uint32(0x85EBCA77)
-        + jnp.uint32(stream * 7919 + 1)
+        index * jnp.uint32(0x9E3779B1) + lag.astype(jnp.uint32) * jnp.uint32(0x85EBCA77) + jnp.uint32(stream * 7919 + 1)
     )
     for multiplier in (0x7FEB352D, 0x846CA68B):
         bits = (bits ^ (bits >> 16)) * jnp.uint32(multiplier)

@@ -107,14 +107,10 @@ class System:
     def moments(self, path: Path, count: int) -> Moment:
         """The steps from the last one backward. Those before the sequence's start are masked where T is padded."""
         t, exists = self.times(count)
-        moment = jax.tree.map(
-            lambda array: array[t], Moment(path.states, self.inputs, path.records.saturated)
-        )
+        moment = jax.tree.map(lambda array: array[t], Moment(path.states, self.inputs, path.records.saturated))
         if self.inputs.live is None:
             return moment
-        return Moment(
-            moment.state, moment.input._replace(live=moment.input.live & exists), moment.saturated & exists
-        )
+        return Moment(moment.state, moment.input._replace(live=moment.input.live & exists), moment.saturated & exists)
 
     def advance(self, state: State, u: Input) -> Callable[[Vectors], Vectors]:
         """The step at `state` as a function of the vectors alone, to be differentiated."""
@@ -140,9 +136,7 @@ def make_system(step: Step, case: Case, dtype: Any) -> System:
 
     def to_carry(state: State) -> Any:
         vectors, others = iter(state.vectors), iter(state.others)
-        leaves = [
-            parts.unflatten(next(vectors), like) if is_inexact(like) else next(others) for like in template
-        ]
+        leaves = [parts.unflatten(next(vectors), like) if is_inexact(like) else next(others) for like in template]
         return jax.tree.unflatten(structure, leaves)
 
     def apply(state: State, u: Input) -> tuple[State, Record]:
@@ -155,17 +149,13 @@ def make_system(step: Step, case: Case, dtype: Any) -> System:
         record = Record(y, saturated, None, None, jnp.array(hasattr(getattr(terms, "keep", 0), "shape")))
         if terms is not None:
             zero = jnp.zeros_like(template[0])
-            keep, added = (
-                (term + zero).astype(dtype).ravel() for term in (terms.keep, terms.write * terms.candidate)
-            )
+            keep, added = ((term + zero).astype(dtype).ravel() for term in (terms.keep, terms.write * terms.candidate))
             record = record._replace(keep=keep, added=added)
         if u.reset is not None:
             record = _where(u.reset, _constant(record, y, keep=0, added=new.vectors[0]), record)
         if u.live is None:
             return new, record
-        absent = _constant(
-            record, jax.tree.map(jnp.zeros_like, y), keep=1, added=jnp.zeros_like(new.vectors[0])
-        )
+        absent = _constant(record, jax.tree.map(jnp.zeros_like, y), keep=1, added=jnp.zeros_like(new.vectors[0]))
         return _where(u.live, (new, record), (state, absent))
 
     inputs = Input(xs, case.live, case.resets)
@@ -183,14 +173,10 @@ def survey(step: Step, case: Case, dtype: Any) -> parts.Layout:
     new, y, terms = _call(cell, carry, jax.tree.map(lambda array: array[0], xs))
     before, after = jax.tree.map(jnp.shape, (carry, new))
     if before != after:
-        raise ValueError(
-            f"The step must return a carry like the one it got, with shapes {before}, but gave {after}."
-        )
+        raise ValueError(f"The step must return a carry like the one it got, with shapes {before}, but gave {after}.")
     for old, leaf in zip(jax.tree.leaves(carry), jax.tree.leaves(new), strict=True):
         if jnp.iscomplexobj(leaf) > jnp.iscomplexobj(old) or is_inexact(jnp.asarray(leaf)) > is_inexact(old):
-            raise TypeError(
-                f"A leaf of the carry is {old.dtype}, but the step turns it into {jnp.result_type(leaf)}."
-            )
+            raise TypeError(f"A leaf of the carry is {old.dtype}, but the step turns it into {jnp.result_type(leaf)}.")
 
     is_output = [leaf is y for leaf in jax.tree.leaves(new)]
     names: list[str | None] = ["h" if flag else None for flag in is_output]
@@ -222,9 +208,7 @@ def _call(cell: Any, carry: Any, x: Any) -> tuple[Any, Any, Any]:
         return cell.apply_rule(carry, x)
     result = cell(carry, x)
     if not isinstance(result, tuple) or len(result) != 2:
-        raise TypeError(
-            f"A step must return the pair (carry, y), but returned {jax.tree.map(jnp.shape, result)}."
-        )
+        raise TypeError(f"A step must return the pair (carry, y), but returned {jax.tree.map(jnp.shape, result)}.")
     return *result, None
 
 
@@ -236,9 +220,7 @@ def _constant(record: Record, y: Any, keep: int, added: Array) -> Record:
     """The record of a step whose Jacobian is exactly `keep` times the identity."""
     no = jnp.array(False)
     return (
-        Record(y, no, None, None, no)
-        if record.keep is None
-        else Record(y, no, jnp.full_like(added, keep), added, no)
+        Record(y, no, None, None, no) if record.keep is None else Record(y, no, jnp.full_like(added, keep), added, no)
     )
 
 

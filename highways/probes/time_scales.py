@@ -48,16 +48,12 @@ def _time_scales(job: Job) -> tuple[Array, Array]:
     system = job.system()
     path, (_, live, reset) = system.run(), system.inputs
     assert path.records.keep is not None
-    counted = (
-        jnp.ones(system.steps, bool) & (True if live is None else live) & (True if reset is None else ~reset)
-    )
+    counted = jnp.ones(system.steps, bool) & (True if live is None else live) & (True if reset is None else ~reset)
     keep = jnp.abs(jnp.where(counted[:, None], path.records.keep, 1))
     rate = -jnp.log(keep).sum(axis=0) / counted.sum()
 
     gated = path.records.gated.any()
-    cause = jnp.where(
-        gated & (jnp.abs(rate) * sweep.TOLERANCE < jnp.finfo(rate.dtype).eps), Cause.ROUNDING, Cause.NONE
-    )
+    cause = jnp.where(gated & (jnp.abs(rate) * sweep.TOLERANCE < jnp.finfo(rate.dtype).eps), Cause.ROUNDING, Cause.NONE)
     cause = jnp.where(gated & (keep.min(axis=0) < jnp.finfo(rate.dtype).tiny), Cause.UNDERFLOW, cause)
     cause = jnp.where(path.overflow_step >= 0, Cause.OVERFLOW, cause)
     return jnp.where(rate == 0, jnp.inf, 1 / rate), jnp.where(counted.any(), cause, Cause.PADDING)

@@ -46,9 +46,7 @@ def make_task(task: str | Task | Callable[..., Task], **options: Any) -> Task:
         return make_task(lambda: replace(task, name=task.name or "task"), **options)
     name = _NUMBERED.get(task, task) if isinstance(task, str) else getattr(task, "__name__", "task")
     if isinstance(task, str) and name not in _FACTORIES:
-        near = [known for known in TASKS if known.startswith(name)] or difflib.get_close_matches(
-            name, TASKS, 1, 0.5
-        )
+        near = [known for known in TASKS if known.startswith(name)] or difflib.get_close_matches(name, TASKS, 1, 0.5)
         hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
         raise ValueError(f"Unknown task {name!r}.{hint} The tasks: {', '.join(TASKS)}.")
     factory = _FACTORIES[name] if isinstance(task, str) else task
@@ -65,9 +63,7 @@ def make_task(task: str | Task | Callable[..., Task], **options: Any) -> Task:
     if not isinstance(made, Task):
         raise TypeError(f"{name} must return a highways.Task, but returned {type(made).__name__}.")
     made = replace(
-        made,
-        name=made.name or name,
-        sample=made.sample if isinstance(made.sample, Partial) else Partial(made.sample),
+        made, name=made.name or name, sample=made.sample if isinstance(made.sample, Partial) else Partial(made.sample)
     )
     _check(made)
     return made

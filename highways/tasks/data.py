@@ -103,9 +103,7 @@ def arrays(data: Path) -> Task:
         raise ValueError(
             f"Cannot read {data} as a .npz: {str(error).split('. ')[0]}. Save it with numpy.savez."
         ) from None
-    found = {
-        "targets" if name == "ys" and "targets" not in found else name: array for name, array in found.items()
-    }
+    found = {"targets" if name == "ys" and "targets" not in found else name: array for name, array in found.items()}
     if not {"xs", "targets"} <= found.keys() <= {"xs", "targets", "lengths"}:
         raise ValueError(
             f"{data} must hold xs, targets and optionally lengths, but holds {', '.join(found) or 'no named arrays'}."
@@ -116,17 +114,12 @@ def arrays(data: Path) -> Task:
             "xs must be numbers of shape (sequences, T, features), and targets numbers, "
             f"but they are {xs.dtype} {xs.shape} and {targets.dtype}."
         )
-    (count, steps), symbols, classes = (
-        xs.shape[:2],
-        xs.ndim == 2 and xs.dtype.kind != "f",
-        targets.dtype.kind != "f",
-    )
+    (count, steps), symbols, classes = (xs.shape[:2], xs.ndim == 2 and xs.dtype.kind != "f", targets.dtype.kind != "f")
     targets = targets[..., 0] if classes and targets.shape[1:] in ((1,), (steps, 1)) else targets
     every_step = targets.shape[1:2] == (steps,)
     if targets.shape[:1] != (count,) or targets.ndim > 1 + every_step + (not classes) or not targets.size:
-        wanted = (
-            f"({count},) or ({count}, {steps})"
-            + f", or ({count}, outputs) or ({count}, {steps}, outputs)" * (not classes)
+        wanted = f"({count},) or ({count}, {steps})" + f", or ({count}, outputs) or ({count}, {steps}, outputs)" * (
+            not classes
         )
         raise ValueError(
             f"For xs of shape {xs.shape}, {'classes' if classes else 'values'} as targets have shape "
@@ -139,10 +132,8 @@ def arrays(data: Path) -> Task:
         )
 
     live = np.arange(steps) < lengths[:, None]
-    xs, targets = (
-        _cleaned("xs", xs, live, symbols),
-        _cleaned("targets", targets, live if every_step else np.ones(count, bool), classes),
-    )
+    xs = _cleaned("xs", xs, live, symbols)
+    targets = _cleaned("targets", targets, live if every_step else np.ones(count, bool), classes)
     training, held_out = _split(Example(xs, targets, lengths.astype(np.int32)), data)
     features = int(xs.max()) + 1 if symbols else xs.shape[-1]
     return _from_arrays(
@@ -178,16 +169,10 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
 
 
-def _from_arrays(
-    sample: Any, training: Example, held_out: Example, in_features: int, **settings: Any
-) -> Task:
+def _from_arrays(sample: Any, training: Example, held_out: Example, in_features: int, **settings: Any) -> Task:
     def counted(part: Example) -> np.ndarray:
         own = np.asarray(part.targets)
-        return (
-            own[np.arange(own.shape[1]) < np.asarray(part.length)[:, None]]
-            if settings.get("every_step")
-            else own
-        )
+        return own[np.arange(own.shape[1]) < np.asarray(part.length)[:, None]] if settings.get("every_step") else own
 
     seen, unseen = counted(training), counted(held_out)
     if seen.dtype.kind == "f":
@@ -252,11 +237,7 @@ def _labelled(path: Path) -> Example:
             f"The labels of {path} are found by putting 'labels' for 'images' in its name, which has none."
         )
     labels = read_idx(
-        _find(
-            path.parent,
-            path.name.removesuffix(".gz").replace("images", "labels").replace("idx3", "idx1") + "*",
-        ),
-        1,
+        _find(path.parent, path.name.removesuffix(".gz").replace("images", "labels").replace("idx3", "idx1") + "*"), 1
     )
     if len(labels) != len(pictures):
         raise ValueError(f"{path} has {len(pictures):,} images, but there are {len(labels):,} labels.")

@@ -57,15 +57,10 @@ def marked_pair(lag: int = 100, *, product: bool) -> Task:
     def sample(key: Array) -> Example:
         keys = jax.random.split(key, 4)
         length, t = _length(keys[0], lag)
-        first, second = (
-            jax.random.randint(keys[1], (), 0, 10),
-            jax.random.randint(keys[2], (), 0, lag // 2 - 1),
-        )
+        first, second = (jax.random.randint(keys[1], (), 0, 10), jax.random.randint(keys[2], (), 0, lag // 2 - 1))
         second += second >= first
         marked = (t == first) | (t == second)
-        values = jnp.where(
-            marked & (t == 0), product, jax.random.uniform(keys[3], t.shape, minval=product - 1)
-        )
+        values = jnp.where(marked & (t == 0), product, jax.random.uniform(keys[3], t.shape, minval=product - 1))
         markers = jnp.where(marked, 1, jnp.where((t == 0) | (t == length - 1), -1, 0))
         target = values[first] * values[second] if product else 0.5 + (values[first] + values[second]) / 4
         return Example(jnp.stack([values, markers], axis=1), target[None], length)
@@ -93,9 +88,7 @@ def adding(lag: int = 100) -> Task:
         first, second = jax.random.split(key)
         marks = jax.random.randint(first, (2,), jnp.array([0, lag // 2]), jnp.array([lag // 2, lag]))
         values = jax.random.uniform(second, (lag,))
-        return Example(
-            jnp.stack([values, jnp.zeros(lag).at[marks].set(1)], axis=1), values[marks].sum(keepdims=True)
-        )
+        return Example(jnp.stack([values, jnp.zeros(lag).at[marks].set(1)], axis=1), values[marks].sum(keepdims=True))
 
     # The target spans twice the range of the 1997 task's, and so does the tolerance.
     return Task(

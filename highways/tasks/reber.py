@@ -9,13 +9,7 @@ from highways.tasks.task import Example, Task
 
 SYMBOLS = "BTPSXVE"
 LONGEST = 64  # a longer string, about one in 10⁸, is cut off
-_WALK = (
-    (("T", 1), ("P", 2)),
-    (("S", 1), ("X", 3)),
-    (("T", 2), ("V", 4)),
-    (("X", 2), ("S", 5)),
-    (("P", 3), ("V", 5)),
-)
+_WALK = ((("T", 1), ("P", 2)), (("S", 1), ("X", 3)), (("T", 2), ("V", 4)), (("X", 2), ("S", 5)), (("P", 3), ("V", 5)))
 
 
 def _automaton() -> tuple[np.ndarray, np.ndarray]:
@@ -23,14 +17,9 @@ def _automaton() -> tuple[np.ndarray, np.ndarray]:
     rules = {"start": [("B", "choose")], "choose": [(k, f"open {k}") for k in "TP"], "end": [("E", "start")]}
     for k in "TP":
         rules |= {f"open {k}": [("B", f"0 {k}")], f"5 {k}": [("E", f"close {k}")], f"close {k}": [(k, "end")]}
-        rules |= {
-            f"{i} {k}": [(symbol, f"{to} {k}") for symbol, to in choices] for i, choices in enumerate(_WALK)
-        }
+        rules |= {f"{i} {k}": [(symbol, f"{to} {k}") for symbol, to in choices] for i, choices in enumerate(_WALK)}
     table = np.array(
-        [
-            [(SYMBOLS.index(symbol), list(rules).index(to)) for symbol, to in (own * 2)[:2]]
-            for own in rules.values()
-        ]
+        [[(SYMBOLS.index(symbol), list(rules).index(to)) for symbol, to in (own * 2)[:2]] for own in rules.values()]
     )
     return table[..., 0], table[..., 1]
 

@@ -26,14 +26,7 @@ def recall(lag: int = 100, *, noisy: bool) -> Task:
     baseline = (math.log(2) + noisy * (lag - 1) * math.log(lag - 1)) / lag
     sizes: dict[str, Any] = {"in_features": lag + 1, "out_features": lag + 1}
     return Task(
-        sample=sample,
-        loss="classes",
-        baseline=baseline,
-        lag=lag,
-        every_step=True,
-        judge_last=noisy,
-        hidden=32,
-        **sizes,
+        sample=sample, loss="classes", baseline=baseline, lag=lag, every_step=True, judge_last=noisy, hidden=32, **sizes
     )
 
 
@@ -71,15 +64,7 @@ def temporal_order(lag: int = 100, *, marks: int) -> Task:
         length = jax.random.randint(keys[0], (), lag, len(t) + 1)
         positions = jax.random.randint(keys[1], (marks,), ranges[:, 0] - 1, ranges[:, 1])
         bits = jax.random.randint(keys[2], (marks,), 0, 2)
-        xs = (
-            jax.random.randint(keys[3], t.shape, 2, 6)
-            .at[positions]
-            .set(6 + bits)
-            .at[0]
-            .set(0)
-            .at[length - 1]
-            .set(1)
-        )
+        xs = jax.random.randint(keys[3], t.shape, 2, 6).at[positions].set(6 + bits).at[0].set(0).at[length - 1].set(1)
         return Example(xs, bits @ 2 ** jnp.arange(marks)[::-1], length)
 
     return Task(

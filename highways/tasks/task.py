@@ -113,9 +113,7 @@ class Task:
         steps = len(example.targets)
         return jnp.arange(steps) < (steps if example.length is None else example.length)
 
-    def score(
-        self, outputs: Array, example: Example, logistic: bool = False, tolerance: float | None = None
-    ) -> Score:
+    def score(self, outputs: Array, example: Example, logistic: bool = False, tolerance: float | None = None) -> Score:
         """Score one example. `logistic` outputs are the papers' units, and a `tolerance` judges each of them."""
         truth = self.dense(example.targets if example.truth is None else example.truth)
         answers = jax.nn.sigmoid(outputs) if logistic or self.loss == "sets" else outputs
@@ -127,9 +125,9 @@ class Task:
         if tolerance is not None or self.loss == "values":
             right = error < (tolerance or self.tolerance)
         else:
-            right = jnp.where(truth > 0, outputs, jnp.inf).min(axis=-1) > jnp.where(
-                truth > 0, -jnp.inf, outputs
-            ).max(axis=-1)
+            right = jnp.where(truth > 0, outputs, jnp.inf).min(axis=-1) > jnp.where(truth > 0, -jnp.inf, outputs).max(
+                axis=-1
+            )
         counted = self.counted(example)
         judged = jnp.arange(len(counted)) == counted.sum() - 1 if self.judge_last else counted
         loss = jnp.where(counted, self.losses(outputs, example.targets), 0).sum()

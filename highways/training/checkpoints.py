@@ -38,9 +38,7 @@ class Checkpoints:
                 if earlier.get(name, value) != value
             ]
             if changes:
-                raise ValueError(
-                    f"Cannot resume {self.folder.parent} with other settings: {'; '.join(changes)}."
-                )
+                raise ValueError(f"Cannot resume {self.folder.parent} with other settings: {'; '.join(changes)}.")
             return
         if noted.is_file() and not overwrite:
             raise ValueError(
@@ -66,9 +64,7 @@ class Checkpoints:
                     f"The checkpoint {saved[max(saved)]} is damaged. Delete it to train that member again."
                 ) from error
         if not devices.hosts_agree(max(saved, default=-1)):
-            raise ValueError(
-                f"The hosts see different checkpoints in {self.folder}. They must share that folder."
-            )
+            raise ValueError(f"The hosts see different checkpoints in {self.folder}. They must share that folder.")
         return found
 
     def save(self, member: int, updates: int, arrays: dict[str, np.ndarray]) -> None:
@@ -82,9 +78,7 @@ class Checkpoints:
         """Orbax writes under another name, and renames a checkpoint once it is complete."""
         paths = self.folder.glob("member*") if self.folder else ()
         return {
-            int(match[1]): path
-            for path in paths
-            if (match := re.fullmatch(rf"member{member}-update(\d+)", path.name))
+            int(match[1]): path for path in paths if (match := re.fullmatch(rf"member{member}-update(\d+)", path.name))
         }
 
 
@@ -96,6 +90,4 @@ def _checkpointer() -> Any:
     alone = ocp.options.MultiprocessingOptions(
         primary_host=host, active_processes={host}, barrier_sync_key_prefix=f"host{host}"
     )
-    return ocp.Checkpointer(
-        ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone
-    )
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)

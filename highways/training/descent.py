@@ -14,9 +14,7 @@ from highways.training.state import Seed, Status, Test, all_finite, where, with_
 from highways.training.traces import TraceRule
 
 
-def backpropagate(
-    recipe: Recipe, weights: Any, batch: Example, carry: Any, objective: Any
-) -> tuple[Array, Any, Any]:
+def backpropagate(recipe: Recipe, weights: Any, batch: Example, carry: Any, objective: Any) -> tuple[Array, Any, Any]:
     """The objective summed over a batch's targets, its gradient, and the last carry.
 
     With a window, the state passes from one window to the next and the gradient does not.
@@ -53,9 +51,7 @@ def backpropagate(
     return jax.lax.scan(one, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, weights), carry), parts)[0]
 
 
-def by_traces(
-    recipe: Recipe, weights: Any, batch: Example, memory: Any, objective: Any
-) -> tuple[Array, Any, Any]:
+def by_traces(recipe: Recipe, weights: Any, batch: Example, memory: Any, objective: Any) -> tuple[Array, Any, Any]:
     """`backpropagate` by the 1997 rule."""
     rule = TraceRule(recipe.sample)
     packed = rule.pack(weights)
@@ -98,12 +94,8 @@ class Descent:
             count = jax.vmap(task.counted)(batch).sum()
             steps, moments = self.optimizer.update(jax.tree.map(lambda slope: slope / count, slopes), moments)
             learner = moments, streams, None if streams is None else carry
-            new = seed._replace(
-                weights=optax.apply_updates(seed.weights, steps), learner=learner, updates=index + 1
-            )
-            new = where(
-                all_finite((loss, new.weights)), new, seed._replace(status=jnp.int32(Status.DIVERGED))
-            )
+            new = seed._replace(weights=optax.apply_updates(seed.weights, steps), learner=learner, updates=index + 1)
+            new = where(all_finite((loss, new.weights)), new, seed._replace(status=jnp.int32(Status.DIVERGED)))
             return where(seed.status == Status.TRAINING, new, seed), total + loss / count
 
         seed, total = jax.lax.fori_loop(first, last, update, (seed, jnp.zeros(())))

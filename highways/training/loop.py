@@ -49,27 +49,19 @@ class History:
     def restored(self, arrays: dict[str, np.ndarray]) -> "History":
         def tree(name: str, like: Any) -> Any:
             leaves, structure = jax.tree.flatten(like)
-            return jax.tree.unflatten(
-                structure, [np.asarray(arrays[f"{name}_{i}"]) for i in range(len(leaves))]
-            )
+            return jax.tree.unflatten(structure, [np.asarray(arrays[f"{name}_{i}"]) for i in range(len(leaves))])
 
         checks = arrays["checks"].tolist()
         snapshots = {
-            updates: tree(f"at{updates}", self.seeds.weights)
-            for updates in checks
-            if f"at{updates}_0" in arrays
+            updates: tree(f"at{updates}", self.seeds.weights) for updates in checks if f"at{updates}_0" in arrays
         }
         return History(tree("seeds", self.seeds), checks, list(arrays["curves"]), snapshots)
 
 
 def make_learner(recipe: Recipe) -> Any:
-    return (
-        Descent
-        if recipe.settings.recipe == "default"
-        else Online
-        if recipe.task.stream is None
-        else Continual
-    )(recipe)
+    return (Descent if recipe.settings.recipe == "default" else Online if recipe.task.stream is None else Continual)(
+        recipe
+    )
 
 
 def first_state(recipe: Recipe, learner: Any, seed: int) -> Seed:
@@ -77,9 +69,7 @@ def first_state(recipe: Recipe, learner: Any, seed: int) -> Seed:
     return Seed(np.uint32(seed), weights, learner.start(weights), np.int32(0), np.int32(Status.TRAINING))
 
 
-def fit(
-    recipe: Recipe, index: int, checkpoints: Checkpoints, progress: Callable[[int, int, str], None]
-) -> History:
+def fit(recipe: Recipe, index: int, checkpoints: Checkpoints, progress: Callable[[int, int, str], None]) -> History:
     """Until every seed is solved or has diverged, or the budget is spent."""
     settings, learner = recipe.settings, make_learner(recipe)
 
@@ -95,26 +85,17 @@ def fit(
         lambda seeds, shared: devices.each_seed(lambda seed: one_round(seed, *shared), seeds, together)
     )
     history = History(
-        devices.stack([first_state(recipe, learner, settings.seed + i) for i in range(settings.seeds)]),
-        [],
-        [],
-        {},
+        devices.stack([first_state(recipe, learner, settings.seed + i) for i in range(settings.seeds)]), [], [], {}
     )
     if (saved := checkpoints.restore(index)) is not None:
         history = history.restored(saved)
 
     task = recipe.task if jax.device_count() > 1 else jax.device_put(recipe.task)
-    most, between, saved_at = (
-        settings.budget // settings.batch,
-        settings.check_every // settings.batch,
-        time.monotonic(),
-    )
-    while not history.checks or (
-        history.checks[-1] < most and (history.seeds.status == Status.TRAINING).any()
-    ):
-        first, last = (
-            (history.checks[-1], min(history.checks[-1] + between, most)) if history.checks else (0, 0)
-        )
+    most = settings.budget // settings.batch
+    between = settings.check_every // settings.batch
+    saved_at = time.monotonic()
+    while not history.checks or (history.checks[-1] < most and (history.seeds.status == Status.TRAINING).any()):
+        first, last = (history.checks[-1], min(history.checks[-1] + between, most)) if history.checks else (0, 0)
         history.seeds, curves = devices.gather(
             program(devices.spread(history.seeds), (task, np.int32(first), np.int32(last))), settings.seeds
         )
@@ -122,9 +103,7 @@ def fit(
             history.snapshots[last] = history.seeds.weights
         history.checks.append(last)
         history.curves.append(curves)
-        solved = f"{(history.seeds.status == Status.SOLVED).sum()} of {settings.seeds} solved, " * bool(
-            recipe.stop
-        )
+        solved = f"{(history.seeds.status == Status.SOLVED).sum()} of {settings.seeds} solved, " * bool(recipe.stop)
         progress(
             last * settings.batch,
             most * settings.batch,

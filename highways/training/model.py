@@ -50,17 +50,10 @@ class Model(nnx.Module):
     ):
         def linear(inputs: int, outputs: int, use_bias: bool) -> nnx.Linear:
             def init(named: str) -> Any:
-                return lambda key, shape, dtype: draw(
-                    named if spread is None else (-spread, spread), key, shape, dtype
-                )
+                return lambda key, shape, dtype: draw(named if spread is None else (-spread, spread), key, shape, dtype)
 
             return nnx.Linear(
-                inputs,
-                outputs,
-                use_bias=use_bias,
-                kernel_init=init("lecun-normal"),
-                bias_init=init("zeros"),
-                rngs=rngs,
+                inputs, outputs, use_bias=use_bias, kernel_init=init("lecun-normal"), bias_init=init("zeros"), rngs=rngs
             )
 
         self.in_features, self.every_step, self.logistic = in_features, every_step, spread is not None
@@ -131,17 +124,11 @@ def model_record(
 ) -> Record:
     """The weights of all seeds, with what it takes to build their model again."""
     options = {
-        name: value
-        for name, value in options.items()
-        if name == "use_bias" or not name.endswith(_INITIAL_VALUES)
+        name: value for name, value in options.items() if name == "use_bias" or not name.endswith(_INITIAL_VALUES)
     }
     name = next((name for name, kind in CLASSES.items() if kind is factory), None)
     stored = {name: value for name, value in options.items() if isinstance(value, str | int | float | None)}
-    summary = {
-        "family": name if len(stored) == len(options) else None,
-        "options": stored,
-        "sizes": dict(sizes),
-    }
+    summary = {"family": name if len(stored) == len(options) else None, "options": stored, "sizes": dict(sizes)}
     return Record(
         "model",
         labels,
@@ -154,11 +141,7 @@ def model_record(
 
 
 def load_model(
-    run: Run | str | os.PathLike[str],
-    member: str | None = None,
-    seed: int | None = None,
-    *,
-    factory: Any = None,
+    run: Run | str | os.PathLike[str], member: str | None = None, seed: int | None = None, *, factory: Any = None
 ) -> Model:
     """A trained model from a run of `train`, or from its folder.
 
@@ -172,9 +155,7 @@ def load_model(
     found = run.select("model", **({} if member is None else {"member": member}))
     if len(found) != 1:
         members = ", ".join(record["member"] for record in run.select("model"))
-        raise ValueError(
-            f"Choose a member from {members}." if members else "This run has no trained weights."
-        )
+        raise ValueError(f"Choose a member from {members}." if members else "This run has no trained weights.")
     if seed is not None and seed not in run.seeds:
         raise ValueError(f"The run has the seeds {run.seeds}, and not {seed}.")
     (record,), index = found, 0 if seed is None else run.seeds.index(seed)
@@ -182,20 +163,14 @@ def load_model(
         raise ValueError(
             f"{record['member']} was built with code of your own. Pass that as factory=, or name it in --members."
         )
-    model = Model(
-        factory or member_class(record["family"]), record["options"], **record["sizes"], rngs=nnx.Rngs(0)
-    )
+    model = Model(factory or member_class(record["family"]), record["options"], **record["sizes"], rngs=nnx.Rngs(0))
     weights = nnx.state(model, nnx.Param)
     expected = {_key(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(weights)}
     if expected != (stored := {name: array.shape[1:] for name, array in record.arrays.items()}):
-        raise ValueError(
-            f"The model of {record['member']} has the weights {expected}, but the run holds {stored}."
-        )
+        raise ValueError(f"The model of {record['member']} has the weights {expected}, but the run holds {stored}.")
     nnx.update(
         model,
-        jax.tree.map_with_path(
-            lambda path, like: jnp.asarray(record.arrays[_key(path)][index], like.dtype), weights
-        ),
+        jax.tree.map_with_path(lambda path, like: jnp.asarray(record.arrays[_key(path)][index], like.dtype), weights),
     )
     return model
 

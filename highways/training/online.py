@@ -65,9 +65,7 @@ class Online:
         new, total = jax.lax.while_loop(
             partial(_goes_on, last), learn_block, (seed._replace(weights=self.rule.pack(like)), jnp.zeros(()))
         )
-        return _settled(seed, new._replace(weights=self.rule.unpack(new.weights, like))), total / (
-            new.updates - first
-        )
+        return _settled(seed, new._replace(weights=self.rule.unpack(new.weights, like))), total / (new.updates - first)
 
     def test(self, seed: Seed, task: Task) -> Test:
         return state.test(self.recipe, task, seed)
@@ -75,15 +73,11 @@ class Online:
     def _learn(self, packed: Packed, example: Example, task: Task, like: Any) -> tuple[Packed, Array, Array]:
         rate, objective = self.recipe.settings.rate, partial(half_square, task)
         if self.recipe.settings.rule == "1997":
-            packed, _, loss, outputs = self.rule.run(
-                packed, self.rule.start(packed), example, objective, rate
-            )
+            packed, _, loss, outputs = self.rule.run(packed, self.rule.start(packed), example, objective, rate)
             return packed, loss, outputs
 
         def total(weights: Any) -> tuple[Array, Array]:
-            outputs = with_weights(self.recipe, weights).run(
-                example.xs, example.length, remat=self.recipe.remat
-            )[1]
+            outputs = with_weights(self.recipe, weights).run(example.xs, example.length, remat=self.recipe.remat)[1]
             return jnp.where(task.counted(example), objective(outputs, example.targets), 0).sum(), outputs
 
         (loss, outputs), slopes = jax.value_and_grad(total, has_aux=True)(self.rule.unpack(packed, like))
@@ -102,8 +96,7 @@ class Online:
         total += error - errors[place]
         solved = (seed.updates >= stop.size) & (wrong <= stop.wrong) & (total / stop.size < stop.error)
         return seed._replace(
-            learner=Latest(errors.at[place].set(error), wrong, total),
-            status=solved.astype(jnp.int32) * Status.SOLVED,
+            learner=Latest(errors.at[place].set(error), wrong, total), status=solved.astype(jnp.int32) * Status.SOLVED
         )
 
 
@@ -137,9 +130,7 @@ class Continual:
             ), total + loss / length
 
         new, total = jax.lax.while_loop(
-            partial(_goes_on, last),
-            learn,
-            (seed._replace(weights=self.rule.pack(seed.weights)), jnp.zeros(())),
+            partial(_goes_on, last), learn, (seed._replace(weights=self.rule.pack(seed.weights)), jnp.zeros(()))
         )
         return _settled(seed, new._replace(weights=self.rule.unpack(new.weights, seed.weights))), total / (
             new.updates - first
@@ -149,22 +140,16 @@ class Continual:
         """For the curves alone."""
         return state.test(self.recipe, task, seed)._replace(passed=jnp.array(False))
 
-    def _stream(
-        self, packed: Packed, task: Task, key: Array, rate: float | None
-    ) -> tuple[Packed, Array, Array, Array]:
+    def _stream(self, packed: Packed, task: Task, key: Array, rate: float | None) -> tuple[Packed, Array, Array, Array]:
         """The weights after one stream, its length, its summed objective, and whether it had no error."""
 
         def symbol(now: Any) -> Any:
             packed, memory, place, t, total, _, coins = now
             place, (x, legal) = reber.advance(place, (coins >> (t % 32).astype(jnp.uint32)) & 1)
             memory, activity = self.rule.advance(packed, memory, x)
-            outputs, loss, slopes = self.rule.answer(
-                packed, memory, activity, legal, partial(half_square, task)
-            )
+            outputs, loss, slopes = self.rule.answer(packed, memory, activity, legal, partial(half_square, task))
             packed = (
-                packed
-                if rate is None
-                else jax.tree.map(lambda weight, slope: weight - rate * slope, packed, slopes)
+                packed if rate is None else jax.tree.map(lambda weight, slope: weight - rate * slope, packed, slopes)
             )
             return (
                 packed,

@@ -11,7 +11,7 @@ from highways.networks.time import trace
 from highways.probes import arguments
 from highways.probes.flow import Request, flows
 from highways.probes.setup import prepare
-from highways.results import Record
+from highways.results import Record, plain
 from highways.tasks.catalogue import outline
 from highways.tasks.task import LOSS_NAMES
 from highways.training.loop import CURVES, History
@@ -34,6 +34,7 @@ def outcome(recipe: Recipe, history: History) -> tuple[list[Record], list[dict[s
     lag = f", lag {settings.lag:,}" if settings.lag else ""
     about = {
         "task": f"{task.name}{lag}, {settings.recipe} recipe",
+        "options": plain(recipe.options),
         "baseline": task.baseline,
         "loss_name": LOSS_NAMES[task.loss],
         "symbols": outline(task).xs.dtype.kind in "iu",
@@ -77,9 +78,7 @@ def _inside(recipe: Recipe, history: History, labels: dict[str, Any]) -> list[Re
         model = with_weights(recipe, weights)
         with prepare(
             model.core,
-            arguments.through_either(
-                model.core, model.encode(examples.xs), None, examples.length, None, None
-            ),
+            arguments.through_either(model.core, model.encode(examples.xs), None, examples.length, None, None),
             None,
         ) as setup:
             return flows(setup, [Request(None, None, "total")], "rms", method, 8, settings.seed)[0]
@@ -98,8 +97,6 @@ def _inside(recipe: Recipe, history: History, labels: dict[str, Any]) -> list[Re
     if isinstance(model.core, Cell):
         example = trace(model.core, model.encode(records.longest(examples.xs, examples.length)))
         found.append(
-            records.trace_record(
-                example, jax.tree.leaves(model.core.parts)[0], labels | {"variant": "trained"}
-            )
+            records.trace_record(example, jax.tree.leaves(model.core.parts)[0], labels | {"variant": "trained"})
         )
     return found

@@ -49,21 +49,14 @@ _ONE_CELL = {
     "output_activation": "identity",
 }
 _RECALL = Paper(1, 1.0, 0.2, Stop(10_000, tolerance=0.25), _ONE_CELL, shortcut=True)
-_TWO_SEQUENCE = Paper(
-    3, 1.0, 0.1, Stop(256, 0, 0.01), {"write_bias": (-1, -3, -5), "output_bias": (-2, -4, -6)}
-)
+_TWO_SEQUENCE = Paper(3, 1.0, 0.1, Stop(256, 0, 0.01), {"write_bias": (-1, -3, -5), "output_bias": (-2, -4, -6)})
 _ORDER = Stop(2000, 0, 0.1, tolerance=0.3, in_training=True)
 _STAGGERED = (-0.5, -1, -1.5, -2)
 _FORGETTING = {"cells_per_block": 2, "forget_gate": True, "feedback": "cells", "biased": "gates"}
 
 PAPERS = {
     "reber": Paper(
-        6,
-        0.5,
-        0.2,
-        Stop(512),
-        {"cells_per_block": 2, "biased": "gates", "output_bias": (-1, -2, -3)},
-        budget=200_000,
+        6, 0.5, 0.2, Stop(512), {"cells_per_block": 2, "biased": "gates", "output_bias": (-1, -2, -3)}, budget=200_000
     ),
     "noise-free": _RECALL,
     "noisy": _RECALL,
@@ -72,12 +65,7 @@ PAPERS = {
     "two-sequence-b": replace(_TWO_SEQUENCE, stop=Stop(256, 5, 0.04)),
     "two-sequence-c": replace(_TWO_SEQUENCE, rate=0.1, stop=Stop(256, 0, 0.015)),
     "adding-1997": Paper(
-        4,
-        0.5,
-        0.1,
-        Stop(2000, 0, 0.01, in_training=True),
-        {"cells_per_block": 2, "write_bias": (-3, -6)},
-        True,
+        4, 0.5, 0.1, Stop(2000, 0, 0.01, in_training=True), {"cells_per_block": 2, "write_bias": (-3, -6)}, True
     ),
     "multiplication": Paper(4, 0.1, 0.1, Stop(2000, 12, in_training=True), {"cells_per_block": 2}, True),
     "temporal-order-a": Paper(4, 0.5, 0.1, _ORDER, {"cells_per_block": 2, "write_bias": (-2, -4)}, True),
@@ -98,9 +86,7 @@ PAPERS = {
 
 def paper_for(task: Task) -> Paper:
     if task.name not in PAPERS:
-        raise ValueError(
-            f"The papers have no settings for {task.name}. They have them for {', '.join(PAPERS)}."
-        )
+        raise ValueError(f"The papers have no settings for {task.name}. They have them for {', '.join(PAPERS)}.")
     return PAPERS[task.name]
 
 
@@ -110,7 +96,6 @@ def with_fixed_strings(task: Task, seed: int) -> Task:
     strings = [xs[:length].tobytes() for xs, length in zip(drawn.xs, drawn.length, strict=True)]
     unseen = [i for i, string in enumerate(strings) if string not in set(strings[:256])][:256]
     training, both = (
-        jax.tree.map(lambda array, rows=rows: array[rows], drawn)
-        for rows in (np.arange(256), np.r_[:256, unseen])
+        jax.tree.map(lambda array, rows=rows: array[rows], drawn) for rows in (np.arange(256), np.r_[:256, unseen])
     )
     return replace(task, sample=Partial(pick, training), held_out=both)

@@ -61,16 +61,8 @@ class Recipe:
         weights = 4.0 * count_parameters(self.sample) * (8 + 4 * settings.batch * (settings.rule == "1997"))
         if settings.rule == "1997":
             return data + weights
-        outputs = (
-            16.0
-            * settings.batch
-            * self.steps
-            * (self.task.out_features + settings.hidden)
-            * self.task.every_step
-        )
-        return (
-            data + weights + outputs + self._history(2 * math.isqrt(self.steps) if self.remat else self.steps)
-        )
+        outputs = 16.0 * settings.batch * self.steps * (self.task.out_features + settings.hidden) * self.task.every_step
+        return data + weights + outputs + self._history(2 * math.isqrt(self.steps) if self.remat else self.steps)
 
     @property
     def together(self) -> int:
@@ -79,13 +71,7 @@ class Recipe:
         return max(1, int(room // self.seed_bytes))
 
     def _history(self, steps: int) -> float:
-        return (
-            4.0
-            * _RESIDUALS
-            * self.settings.batch
-            * self.settings.hidden
-            * min(steps, self.settings.window or steps)
-        )
+        return 4.0 * _RESIDUALS * self.settings.batch * self.settings.hidden * min(steps, self.settings.window or steps)
 
 
 def filled_in(settings: TrainSettings, task: Task) -> TrainSettings:
@@ -129,9 +115,7 @@ def filled_in(settings: TrainSettings, task: Task) -> TrainSettings:
             f"but they are {full.rate}, {full.clip} and {full.checkpoint_every}."
         )
     if task.axis == "time" and full.depth:
-        raise ValueError(
-            f"depth is for a task through depth, such as image-flat, and {task.name} runs through time."
-        )
+        raise ValueError(f"depth is for a task through depth, such as image-flat, and {task.name} runs through time.")
     if (full.window or full.remat) and (task.axis == "depth" or full.rule == "1997"):
         raise ValueError("window and remat are for backpropagation through time, with the rule 'bptt'.")
     if full.budget < full.batch:
@@ -172,31 +156,20 @@ def recipes(members: Mapping[str, Any], task: Task, settings: Any, notes: list[s
     start: dict[str, Any] = {} if "chrono" in settings.options else {"keep_bias": span, "write_bias": -span}
     if settings.recipe == "paper":
         paper = papers.paper_for(task)
-        stop, task = (
-            paper.stop,
-            papers.with_fixed_strings(task, settings.seed) if task.name == "reber" else task,
-        )
+        stop, task = (paper.stop, papers.with_fixed_strings(task, settings.seed) if task.name == "reber" else task)
         sizes |= {"spread": paper.spread, "output_bias": paper.output_bias, "shortcut": paper.shortcut}
         start = (
-            dict.fromkeys(
-                ("kernel_init", "recurrent_kernel_init", "bias_init"), (-paper.spread, paper.spread)
-            )
+            dict.fromkeys(("kernel_init", "recurrent_kernel_init", "bias_init"), (-paper.spread, paper.spread))
             | paper.options
         )
 
-    share_out(members, settings.options, notes)
+    share_out(members, settings.options, notes, beside=start)
     found = []
     for label, member in members.items():
         wanted = (start if is_cell_class(member) else {}) | dict(settings.options)
         taken = options_taken(member, wanted)
         recipe = Recipe(
-            label,
-            member,
-            {name: value for name, value in wanted.items() if name in taken},
-            sizes,
-            task,
-            stop,
-            settings,
+            label, member, {name: value for name, value in wanted.items() if name in taken}, sizes, task, stop, settings
         )
         if settings.rule == "1997":
             traces.check_fits(label, recipe.sample.core)

@@ -47,9 +47,7 @@ class Test(NamedTuple):
 
 
 def with_weights(recipe: Recipe, weights: Any) -> Model:
-    return nnx.merge(
-        nnx.graphdef(recipe.sample), weights, nnx.state(recipe.sample, nnx.Not(nnx.Param)), copy=True
-    )
+    return nnx.merge(nnx.graphdef(recipe.sample), weights, nnx.state(recipe.sample, nnx.Not(nnx.Param)), copy=True)
 
 
 def all_finite(tree: Any) -> Array:
@@ -83,8 +81,7 @@ def test(recipe: Recipe, task: Task, seed: Seed) -> Test:
 
         first = model.first_carry((chunk,)), jax.tree.map(lambda leaf: jnp.stack([leaf] * chunk), task.stream)
         return jax.tree.map(
-            lambda array: array.mean(axis=0),
-            jax.lax.scan(stretch, first, jax.random.split(key, _STREAM_STRETCHES))[1],
+            lambda array: array.mean(axis=0), jax.lax.scan(stretch, first, jax.random.split(key, _STREAM_STRETCHES))[1]
         )
 
     def score(carry: Any, examples: Example) -> tuple[Any, Score]:

@@ -74,14 +74,10 @@ class TraceRule:
         dtype = readout["kernel"][...].dtype
         bias = jnp.zeros(len(self.has_bias), dtype)
         bias = (
-            bias.at[self.has_bias.nonzero()].set(affine["bias"][...], unique_indices=True)
-            if "bias" in affine
-            else bias
+            bias.at[self.has_bias.nonzero()].set(affine["bias"][...], unique_indices=True) if "bias" in affine else bias
         )
         kernels = [affine[name][...] for name in ("input_kernel", "state_kernel") if name in affine]
-        last = (
-            readout["bias"][...] if "bias" in readout else jnp.zeros(self.model.readout.out_features, dtype)
-        )
+        last = readout["bias"][...] if "bias" in readout else jnp.zeros(self.model.readout.out_features, dtype)
         shortcut = [weights["shortcut"]["kernel"][...]] if "shortcut" in weights else []
         return Packed(jnp.vstack([*kernels, bias]), jnp.vstack([readout["kernel"][...], *shortcut, last]))
 
@@ -95,18 +91,13 @@ class TraceRule:
         return Memory(jnp.zeros(cells, dtype), jnp.zeros(self.fed_back, dtype), traces)
 
     def advance(self, packed: Packed, memory: Memory, x: Array) -> tuple[Memory, Activity]:
-        z = jnp.concatenate(
-            [self.model.encode(x).astype(memory.c.dtype), memory.fed_back, jnp.ones(1, memory.c.dtype)]
-        )
+        z = jnp.concatenate([self.model.encode(x).astype(memory.c.dtype), memory.fed_back, jnp.ones(1, memory.c.dtype)])
         net = _times(z, packed.hidden)
         squashed, slopes = map(self.cell.affine.split, _with_slope(sigmoid, net))
         gate, slope = (
-            {unit: self._for_cells(own[unit]) for unit in own if unit != "candidate"}
-            for own in (squashed, slopes)
+            {unit: self._for_cells(own[unit]) for unit in own if unit != "candidate"} for own in (squashed, slopes)
         )
-        candidate, candidate_slope = _with_slope(
-            self.cell.activation, self.cell.affine.split(net)["candidate"]
-        )
+        candidate, candidate_slope = _with_slope(self.cell.activation, self.cell.affine.split(net)["candidate"])
 
         keep = gate.get("keep", 1)
         c = keep * memory.c + gate["write"] * candidate

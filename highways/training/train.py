@@ -53,9 +53,7 @@ def train(
     if resume and (out is None or overwrite):
         raise ValueError("resume needs the folder out, and cannot go with overwrite.")
     factory = load_factory(task) if isinstance(task, str) and ":" in task else task
-    problem = make_task(
-        factory, lag=given.lag, symbols=given.symbols, informative=given.informative, data=given.data
-    )
+    problem = make_task(factory, lag=given.lag, symbols=given.symbols, informative=given.informative, data=given.data)
     full, notes = filled_in(given, problem), [f"{problem.name}: {problem.about}."] * bool(problem.about)
     if members is None:
         members = (
@@ -67,9 +65,7 @@ def train(
         )
     plans = recipes(named(members), problem, full, notes)
 
-    stored = results.plain(
-        {"task": problem.name, "members": [recipe.label for recipe in plans], **full.record()}
-    )
+    stored = results.plain({"task": problem.name, "members": [recipe.label for recipe in plans], **full.record()})
     checkpoints = Checkpoints(None if out is None else Path(out))
     binding = {name: value for name, value in stored.items() if name not in ("checkpoint_every", "data")}
     checkpoints.begin(binding | {"the data's digest": _digest(problem)}, resume, overwrite)
