@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from highways import __version__
+
 FORMAT_VERSION = 1
 FIGURES = (
     *("flow_time", "flow_depth", "paths_time", "paths_depth", "gates"),
@@ -216,10 +218,10 @@ def thinned(last: int, count: int) -> np.ndarray:
 
 def environment(devices: list[Any]) -> dict[str, Any]:
     packages = {
-        name: importlib.metadata.version(name) for name in ("highways", "jax", "jaxlib", "flax", "optax", "numpy")
+        name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")
     }
     device = {"platform": devices[0].platform, "kind": devices[0].device_kind, "count": len(devices)}
-    return {"versions": {"python": platform.python_version(), **packages}, "device": device}
+    return {"versions": {"python": platform.python_version(), "highways": __version__, **packages}, "device": device}
 
 
 def plain(value: Any) -> Any:

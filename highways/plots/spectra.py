@@ -47,6 +47,7 @@ def plot_lyapunov(run: Run, ax: Axes | None = None, *, running: bool = False, **
             ax.plot(order[~record["resolved"]], exponents[~record["resolved"]], "x", color=look["color"], markersize=5)
     if not running and not all(record["resolved"].all() for record in records):
         ax.plot([], [], "x", color=style.GREY, label="not resolved")
+    ax.locator_params(axis="x", integer=True)
     ax.set_yscale("symlog", linthresh=0.01)
     ax.set_xlabel("step t" if running else "index i")
     ax.set_ylabel(f"{'running estimate of $λ_1$' if running else 'exponent $λ_i$'} (ln per step)")
@@ -66,6 +67,7 @@ def plot_inputs(run: Run, ax: Axes | None = None, **labels: Any) -> Axes:
     image = ax.imshow(np.ma.masked_invalid(values), vmin=top - 12, vmax=top, cmap="viridis", **place)
     ax.imshow(np.ma.masked_where(record["resolved"], np.full(values.shape, 0.6)), vmin=0, vmax=1, cmap="gray", **place)
     ax.figure.colorbar(image, ax=ax, extend="min", label="log$_{10}$ ‖∂$y_t$ / ∂$x_s$‖, Frobenius")
+    ax.locator_params(integer=True, nbins=5)
     ax.set(xlabel="input step s", ylabel="output step t")
     style.title(ax, f"{style.name(record)}, {style.variant(record)}")
     return ax
