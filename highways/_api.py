@@ -26,6 +26,7 @@ from highways.results import Record, Run, load_run
 from highways.tasks.catalogue import TASKS, make_task
 from highways.tasks.task import Example, Task
 from highways.training.model import Model, load_model
+from highways.training.traces import truncated_gradient
 from highways.training.train import train
 
 __all__ = [
@@ -85,6 +86,7 @@ __all__ = [
     "time_scales",
     "trace",
     "train",
+    "truncated_gradient",
     "unroll",
     "weight_shares",
 ]

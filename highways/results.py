@@ -217,9 +217,7 @@ def thinned(last: int, count: int) -> np.ndarray:
 
 
 def environment(devices: list[Any]) -> dict[str, Any]:
-    packages = {
-        name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")
-    }
+    packages = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "flax", "optax", "numpy")}
     device = {"platform": devices[0].platform, "kind": devices[0].device_kind, "count": len(devices)}
     return {"versions": {"python": platform.python_version(), "highways": __version__, **packages}, "device": device}
 

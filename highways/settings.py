@@ -112,6 +112,8 @@ class TrainSettings(Settings):
     """default is Adam on batches, from long-memory biases. paper is the paper's net, rate and stopping rule."""
     rule: Literal["bptt", "1997"] | None = None
     """Backpropagation through time, or the truncated rule of 1997 by forward traces."""
+    stop: Literal["strict", "loose"] = "strict"
+    """Which of the paper's two stopping rules, for two-sequence-a, two-sequence-b and multiplication."""
     seeds: int = 5
     """Trials of each member."""
     seed: int = 0

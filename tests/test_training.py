@@ -64,6 +64,7 @@ def feedback_stopped(t, carry):
             },
         ),
         ("temporal-order-a", "lstm", {"hidden": 3, "lag": 20}),
+        ("temporal-order-b", "lstm-1997", {"recipe": "paper", "lag": 20}),
     ],
 )
 def test_the_trace_rule_is_autodiff_with_the_feedback_stopped(name, member, settings):
@@ -76,6 +77,27 @@ def test_the_trace_rule_is_autodiff_with_the_feedback_stopped(name, member, sett
         )
         found = jax.jit(lambda: descent.by_traces(recipe, weights, batch, None, recipe.task.losses)[:2])()
         assert_close(found, batch_gradient(recipe, weights, batch, feedback_stopped, recipe.task.losses), 1e-12)
+
+
+def test_the_truncated_gradient_of_a_users_model():
+    recipe = recipe_for("distractor", "lstm-no-forget", lag=5, hidden=2)
+    model, task = scrambled(recipe.build(0)), recipe.task
+    batch = jax.jit(lambda key: task.draw(key, 1)[0])(jax.random.key(0))
+    found = jax.jit(lambda: hw.truncated_gradient(model, jax.tree.map(lambda a: a[0], batch), task.losses))()
+    assert_close(found, batch_gradient(recipe, nnx.state(model), batch, feedback_stopped, task.losses))
+    with pytest.raises(ValueError, match="must be one sequence"):
+        hw.truncated_gradient(model, batch, task.losses)
+
+
+def test_the_loose_stopping_rules_are_the_papers():
+    stops = [recipe_for(name, recipe="paper", stop="loose").stop for name in ("3a", "3b", "multiplication")]
+    assert [(stop.size, stop.wrong + 1, stop.error) for stop in stops] == [
+        (256, 1, np.inf),
+        (256, 6, np.inf),
+        (2000, 140, np.inf),
+    ]
+    with pytest.raises(ValueError, match="two-sequence-a, two-sequence-b, multiplication"):
+        recipe_for("reber", recipe="paper", stop="loose")
 
 
 @pytest.mark.parametrize(("name", "lag"), [("adding-1997", 20), ("reber", None)])

@@ -29,7 +29,7 @@ class Stop:
 
 @dataclass(frozen=True)
 class Paper:
-    """`options` are those of the cell, and every other weight is uniform in ±`spread`."""
+    """`options` are those of the cell, and every other weight is uniform in ±`spread`. `loose` is a second stop."""
 
     cells: int
     rate: float
@@ -39,6 +39,7 @@ class Paper:
     output_bias: bool = False
     shortcut: bool = False
     budget: int = 5_000_000
+    loose: Stop | None = None
 
 
 _ONE_CELL = {
@@ -61,13 +62,21 @@ PAPERS = {
     "noise-free": _RECALL,
     "noisy": _RECALL,
     "distractor": Paper(2, 0.01, 0.2, Stop(10_000, tolerance=0.2), {"biased": "none"}),
-    "two-sequence-a": _TWO_SEQUENCE,
-    "two-sequence-b": replace(_TWO_SEQUENCE, stop=Stop(256, 5, 0.04)),
+    "two-sequence-a": replace(_TWO_SEQUENCE, loose=Stop(256)),
+    "two-sequence-b": replace(_TWO_SEQUENCE, stop=Stop(256, 5, 0.04), loose=Stop(256, 5)),
     "two-sequence-c": replace(_TWO_SEQUENCE, rate=0.1, stop=Stop(256, 0, 0.015)),
     "adding-1997": Paper(
         4, 0.5, 0.1, Stop(2000, 0, 0.01, in_training=True), {"cells_per_block": 2, "write_bias": (-3, -6)}, True
     ),
-    "multiplication": Paper(4, 0.1, 0.1, Stop(2000, 12, in_training=True), {"cells_per_block": 2}, True),
+    "multiplication": Paper(
+        4,
+        0.1,
+        0.1,
+        Stop(2000, 12, in_training=True),
+        {"cells_per_block": 2},
+        True,
+        loose=Stop(2000, 139, in_training=True),
+    ),
     "temporal-order-a": Paper(4, 0.5, 0.1, _ORDER, {"cells_per_block": 2, "write_bias": (-2, -4)}, True),
     "temporal-order-b": Paper(6, 0.1, 0.1, _ORDER, {"cells_per_block": 2, "write_bias": (-2, -4, -6)}, True),
     # Its sequences are streams, each of which ends at its first error.

@@ -114,6 +114,9 @@ def filled_in(settings: TrainSettings, task: Task) -> TrainSettings:
             "rate must be above 0, and clip and checkpoint_every at least 0, "
             f"but they are {full.rate}, {full.clip} and {full.checkpoint_every}."
         )
+    if full.stop == "loose" and not (full.recipe == "paper" and paper.loose):
+        having = ", ".join(name for name, own in papers.PAPERS.items() if own.loose)
+        raise ValueError(f"stop='loose' is for the paper's recipe on {having}.")
     if task.axis == "time" and full.depth:
         raise ValueError(f"depth is for a task through depth, such as image-flat, and {task.name} runs through time.")
     if (full.window or full.remat) and (task.axis == "depth" or full.rule == "1997"):
@@ -156,7 +159,8 @@ def recipes(members: Mapping[str, Any], task: Task, settings: Any, notes: list[s
     start: dict[str, Any] = {} if "chrono" in settings.options else {"keep_bias": span, "write_bias": -span}
     if settings.recipe == "paper":
         paper = papers.paper_for(task)
-        stop, task = (paper.stop, papers.with_fixed_strings(task, settings.seed) if task.name == "reber" else task)
+        stop = paper.loose if settings.stop == "loose" else paper.stop
+        task = papers.with_fixed_strings(task, settings.seed) if task.name == "reber" else task
         sizes |= {"spread": paper.spread, "output_bias": paper.output_bias, "shortcut": paper.shortcut}
         start = (
             dict.fromkeys(("kernel_init", "recurrent_kernel_init", "bias_init"), (-paper.spread, paper.spread))

@@ -66,6 +66,8 @@ def test(recipe: Recipe, task: Task, seed: Seed) -> Test:
     width = recipe.steps * (task.out_features + recipe.settings.hidden if task.every_step else 1)
     chunks = -(-least // max(1, min(256, _CHUNK_STEPS // width)))
     chunk = -(-least // chunks)
+    if stop and least * recipe.steps > 2 * _CHUNK_STEPS:
+        least = chunk
 
     def scores(start: Array) -> Score:
         key = jax.random.fold_in(seed.key(1, seed.updates), start)

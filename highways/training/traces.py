@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 
 from highways.family.activations import sigmoid
 from highways.family.lstm import LSTMCell, NoForgetLSTMCell
 from highways.family.lstm_1997 import LSTM1997Cell
+from highways.tasks.task import Example
 from highways.training.model import Model
 
 Objective = Callable[[Array, Array], Array]
@@ -91,8 +93,11 @@ class TraceRule:
         return Memory(jnp.zeros(cells, dtype), jnp.zeros(self.fed_back, dtype), traces)
 
     def advance(self, packed: Packed, memory: Memory, x: Array) -> tuple[Memory, Activity]:
-        z = jnp.concatenate([self.model.encode(x).astype(memory.c.dtype), memory.fed_back, jnp.ones(1, memory.c.dtype)])
-        net = _times(z, packed.hidden)
+        return self._advance(packed.hidden, memory, self.model.encode(x))
+
+    def _advance(self, hidden: Array, memory: Memory, x: Array) -> tuple[Memory, Activity]:
+        z = jnp.concatenate([x.astype(memory.c.dtype), memory.fed_back, jnp.ones(1, memory.c.dtype)])
+        net = _times(z, hidden)
         squashed, slopes = map(self.cell.affine.split, _with_slope(sigmoid, net))
         gate, slope = (
             {unit: self._for_cells(own[unit]) for unit in own if unit != "candidate"} for own in (squashed, slopes)
@@ -140,7 +145,7 @@ class TraceRule:
         )
 
     def run(
-        self, packed: Packed, memory: Memory, example: Any, objective: Objective, rate: Any = None
+        self, packed: Packed, memory: Memory, example: Example, objective: Objective, rate: Any = None
     ) -> tuple[Packed, Memory, Array, Array]:
         """One sequence. With a `rate` the weights descend at each target, and without one the gradient is summed.
 
@@ -164,13 +169,52 @@ class TraceRule:
         nothing = jnp.zeros((), memory.c.dtype), jnp.zeros_like(packed.output[0])
         if self.model.every_step:
             return jax.lax.fori_loop(0, length, scored, (first, memory, *nothing))
-        memory = jax.lax.fori_loop(
-            0, length - 1, lambda t, memory: self.advance(packed, memory, _row(xs, t))[0], memory
-        )
-        return scored(length - 1, (first, memory, *nothing))
+        return scored(length - 1, (first, self._unscored(packed, memory, xs, length - 1), *nothing))
+
+    def _unscored(self, packed: Packed, memory: Memory, xs: Array, steps: Any) -> Memory:
+        """Steps with no target. Without a forget gate, a symbol touches only its own row of weights and traces."""
+        if "keep" in self.sizes or not jnp.issubdtype(xs.dtype, jnp.integer):
+            return jax.lax.fori_loop(0, steps, lambda t, memory: self.advance(packed, memory, _row(xs, t))[0], memory)
+        symbols = self.model.in_features
+        others = packed.hidden[symbols:]
+
+        def step(t: Any, state: tuple[Array, Memory]) -> tuple[Array, Memory]:
+            (table, rest), x = state, _row(xs, t)
+            rest = rest._replace(traces=jnp.pad(rest.traces, ((1, 0), (0, 0))))
+            rest = self._advance(jnp.vstack([_row(packed.hidden, x), others]), rest, jnp.ones(1))[0]
+            table = jax.lax.dynamic_update_index_in_dim(table, _row(table, x) + rest.traces[0], x, 0)
+            return table, rest._replace(traces=rest.traces[1:])
+
+        first = memory.traces[:symbols], memory._replace(traces=memory.traces[symbols:])
+        table, rest = jax.lax.fori_loop(0, steps, step, first)
+        return rest._replace(traces=jnp.vstack([table, rest.traces]))
 
     def _for_cells(self, gates: Array) -> Array:
         return jnp.repeat(gates, self.per_block)
+
+
+def truncated_gradient(model: Model, example: Example, objective: Objective) -> tuple[Array, Any]:
+    """The objective on one sequence, and its gradient by the 1997 rule, in memory that does not grow with T.
+
+    Args:
+      model: one whose core is `lstm-1997`, `lstm-no-forget` or `lstm`.
+      example: one sequence, with no batch axis.
+      objective: `objective(outputs, target)` of one step, such as `task.losses`. It is summed over the targets.
+
+    Returns:
+      What `nnx.value_and_grad` would, had the units' feedback been stopped.
+    """
+    check_fits(type(model.core).__name__, model.core)
+    xs = jnp.asarray(example.xs)
+    if xs.ndim == 0 or xs.shape[1:] != (() if jnp.issubdtype(xs.dtype, jnp.integer) else (model.in_features,)):
+        raise ValueError(
+            f"example.xs must be one sequence, (T, {model.in_features}) reals or (T,) symbols, "
+            f"but is {xs.dtype} of shape {xs.shape}."
+        )
+    rule, weights = TraceRule(model), nnx.state(model, nnx.Param)
+    packed = rule.pack(weights)
+    gradient, _, loss, _ = rule.run(packed, rule.start(packed), example, objective)
+    return loss, rule.unpack(gradient, weights)
 
 
 def _with_slope(function: Callable[[Array], Array], a: Array) -> tuple[Array, Array]:
