@@ -28,10 +28,23 @@ _OTHER_COLOURS = ("#0077BB", "#EE7733", "#009988", "#CC3311", "#777777", "#33BBE
 GREY = "#777777"
 
 
+def member_style(member: str) -> dict[str, Any]:
+    """The colour, dash and marker that a member has in every figure, as keywords for `ax.plot`."""
+    if member not in _MEMBERS:
+        raise ValueError(f"Unknown member {member!r}. The members: {', '.join(_MEMBERS)}.")
+    return line(*_MEMBERS[member])
+
+
+def flow_axes(ax: Axes, unit: str = "steps") -> None:
+    """Give the scales of `plot_flow` to axes on which you have drawn `log10_norm` against the lag."""
+    lag_axis(ax, int(ax.dataLim.x1), unit)
+    decade_axis(ax, [ax.dataLim.intervaly])
+
+
 def look(run: Run, record: Record) -> dict[str, Any]:
     """The colour, dash and marker of a record's member. Users' members and layers take theirs in order."""
     if record.title in _MEMBERS:
-        return line(*_MEMBERS[record.title])
+        return member_style(record.title)
     index = list(dict.fromkeys(other.title for other in run.records if other.title not in _MEMBERS)).index(record.title)
     return line(_OTHER_COLOURS[index % 7], ("-", "--", "-.")[index % 3], "hd8sv"[index % 5])
 

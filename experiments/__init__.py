@@ -1,0 +1,1 @@
+"""The studies. Each is one file, run as `python -m experiments.NAME`."""

@@ -1,0 +1,190 @@
+"""Do Tables 1 to 9 of Hochreiter & Schmidhuber 1997 come out again, with the paper's nets, rule and criteria?
+
+Each table's shortest lag, and lag 1,000 of Table 3, may take ten times the paper's count. Every other LSTM row may
+take that or 50 million steps a trial, whichever is less.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import highways as hw
+from experiments import baselines, rows, study
+from experiments.study import Part, Row
+
+TRIALS = 5
+STEPS = 50_000_000
+TOLERANCES = {"noise-free": 0.25, "distractor": 0.2, "temporal-order-a": 0.3, "temporal-order-b": 0.3}
+
+
+def lstm(task: str, next_symbol: bool = False, **settings: Any) -> Iterator[Row]:
+    """The trials, each with its errors on 2,560 further sequences and the state of its cells."""
+    run = hw.train(_reber_by_next_symbol() if next_symbol else task, recipe="paper", flow_points=0, **settings)
+    problem = hw.make_task(task, **{name: settings.get(name) for name in ("lag", "symbols", "informative")})
+    test, few = rows.fresh(problem, 2560), rows.fresh(problem, 32)
+    for row in rows.trials(run):
+        model = hw.load_model(run, seed=row["seed"])
+        yield (
+            row
+            | {"wrong_of_2560": rows.count_wrong(model, problem, test, TOLERANCES.get(task))}
+            | rows.inside(model, few)
+        )
+
+
+def _reber_by_next_symbol() -> hw.Task:
+    """The target is the symbol that does follow. Success is still judged on all that may."""
+    task = hw.make_task("reber")
+
+    def sample(key: jax.Array) -> hw.Example:
+        example = task.sample(key)
+        return example._replace(targets=jax.nn.one_hot(jnp.roll(example.xs, -1), 7), truth=example.targets)
+
+    return replace(task, sample=sample)
+
+
+def _lstm(
+    table: int, row: str, paper: int, task: str, *, whole: bool = False, success: int = 100, **settings: Any
+) -> Part:
+    budget = 10 * paper if whole else min(10 * paper, STEPS // settings.get("lag", 100))
+    settings = {
+        "task": task,
+        "seeds": TRIALS,
+        "budget": budget,
+        "check_every": max(500, paper // 10_000 * 500),
+    } | settings
+    labels = {
+        "number": table,
+        "method": "LSTM",
+        "row": row,
+        "paper": paper,
+        "paper_success": success,
+        "enough": 10 * paper,
+    }
+    return Part(_name(table, "lstm", row), lstm, settings, labels)
+
+
+def _baseline(table: int, method: str, row: str, paper: int | None, success: int | None, **settings: Any) -> Part:
+    enough = 5_000_000 if table == 2 else 10 * paper if paper else 200_000  # where the paper gave up, so may we
+    labels = {"number": table, "row": row, "paper": paper, "paper_success": success, "enough": enough}
+    return Part(_name(table, method, row), baselines.train, {"method": method, "seeds": TRIALS} | settings, labels)
+
+
+def _name(table: int, method: str, row: str) -> str:
+    return (
+        f"table{table}-{method}-{row}".lower().replace(" = ", "").replace(", ", "-").replace(" ", "").replace("×", "x")
+    )
+
+
+def _reber() -> Iterator[Part]:
+    four: Row = {"hidden": 4, "options": {"cells_per_block": 1, "output_bias": (-1, -2, -3, -4)}}
+    for blocks, rate, success, paper in (
+        ("4×1", 0.1, 100, 39_740),
+        ("3×2", 0.1, 100, 21_730),
+        ("3×2", 0.2, 97, 14_060),
+        ("4×1", 0.5, 97, 9_500),
+        ("3×2", 0.5, 100, 8_440),
+    ):
+        net = four if blocks == "4×1" else {}
+        yield _lstm(
+            1, f"{blocks}, rate = {rate}", paper, "reber", whole=True, success=success, rate=rate, seeds=10, **net
+        )
+    full: Row = {"task": "reber", "layout": "full"}
+    yield _baseline(1, "RTRL", "3 hidden", 173_000, None, **full, hidden=3, rate=0.05, budget=400_000)
+    yield _baseline(1, "RTRL", "12 hidden", 25_000, None, **full, hidden=12, rate=0.1, budget=250_000)
+    yield _baseline(
+        1, "Elman", "15 hidden", None, 0, task="reber", layout="layered", hidden=15, rate=0.1, budget=200_000
+    )
+
+
+def _noise_free() -> Iterator[Part]:
+    yield _lstm(2, "p = 100", 5_040, "noise-free", whole=True, lag=100)
+    for method, lag, rate, paper, success, budget in (
+        ("RTRL", 4, 1.0, 1_043_000, 78, 5_000_000),
+        ("RTRL", 4, 4.0, 892_000, 56, 5_000_000),
+        ("RTRL", 4, 10.0, 254_000, 22, 5_000_000),
+        ("RTRL", 10, 1.0, None, 0, 5_000_000),
+        ("BPTT", 10, 1.0, None, None, 500_000),
+        ("Elman", 10, 1.0, None, None, 500_000),
+        ("RTRL", 100, 1.0, None, 0, 10_000),
+        ("BPTT", 100, 1.0, None, 0, 10_000),
+    ):
+        net: Row = {"task": "noise-free", "layout": "shortcut", "hidden": 1, "lag": lag, "rate": rate}
+        yield _baseline(2, method, f"p = {lag}, rate = {rate:g}", paper, success, **net, budget=budget)
+
+
+def _distractor() -> Iterator[Part]:
+    alike = {50: 30_000, 100: 31_000, 200: 33_000, 500: 38_000, 1000: 49_000}
+    fewer = {500: 49_000, 200: 75_000, 100: 135_000, 50: 203_000}
+    for q, p, paper in [(q, q, n) for q, n in alike.items()] + [(1000, p, n) for p, n in fewer.items()]:
+        whole = q == p in (50, 1000)
+        yield _lstm(3, f"q = {q}, p = {p}", paper, "distractor", whole=whole, lag=q, symbols=p, check_every=5000)
+
+
+def _later_tables() -> Iterator[Part]:
+    for table, kind, lag, informative, loose, strict in (
+        (4, "a", 100, 3, 27_380, 39_850),
+        (4, "a", 100, 1, 58_370, 64_330),
+        (4, "a", 1000, 3, 446_850, 452_460),
+        (5, "b", 100, 3, 41_740, 43_250),
+        (5, "b", 100, 1, 74_950, 78_430),
+        (5, "b", 1000, 1, 481_060, 485_080),
+        (6, "c", 100, 3, None, 269_650),
+        (6, "c", 100, 1, None, 565_640),
+    ):
+        row, task = f"T = {lag}, N = {informative}", f"two-sequence-{kind}"
+        sizes: Row = {"lag": lag, "informative": informative, "whole": (lag, informative) == (100, 3)}
+        if loose and lag == 100:
+            yield _lstm(table, f"{row}, ST1", loose, task, stop="loose", **sizes)
+        yield _lstm(table, f"{row}, ST2" if loose else row, strict, task, **sizes)
+    for lag, paper in {100: 74_000, 500: 209_000, 1000: 853_000}.items():
+        yield _lstm(7, f"T = {lag}", paper, "adding-1997", whole=lag == 100, lag=lag)
+    yield _lstm(8, "n = 140", 482_000, "multiplication", whole=True, stop="loose")
+    yield _lstm(8, "n = 13", 1_273_000, "multiplication")
+    yield _lstm(9, "6a", 31_390, "temporal-order-a", whole=True)
+    yield _lstm(9, "6b", 571_100, "temporal-order-b", whole=True)
+
+
+def _causes(tables: list[Part]) -> Iterator[Part]:
+    """Rows that fall short of the paper, with one or two things changed. These were chosen after seeing them fail."""
+    biases: Row = {"options": {"biased": "gates", "write_bias": (-3, -6)}}
+    twelve: Row = {"hidden": 12, "options": {"output_bias": (-1, -2, -3, -4, -5, -6)}}
+    changes: dict[str, dict[str, Row]] = {
+        "table1-lstm-3x2-rate0.5": {
+            "next symbol as target": {"next_symbol": True},
+            "input-gate biases": {"options": {"write_bias": (-1, -2, -3)}},
+            "twice the blocks": twelve,
+        },
+        "table3-lstm-q100-p100": {
+            "input-gate biases": biases,
+            "rate 0.5": {"rate": 0.5},
+            "biases and rate 0.5": biases | {"rate": 0.5},
+        },
+        "table3-lstm-q1000-p1000": {"biases and rate 0.5": biases | {"rate": 0.5}},
+    }
+    for part in tables:
+        for change, settings in changes.get(part.name, {}).items():
+            name = f"cause-{part.name}-{change.replace(' ', '-')}"
+            yield Part(name, lstm, part.settings | settings, {"of_part": part.name, "change": change})
+
+
+def _guessing() -> Iterator[Part]:
+    for task, tolerance in {"two-sequence-a": 0.2, "adding-1997": 0.04, "temporal-order-a": 0.3}.items():
+        for hidden in (1, 4):
+            settings = {"task": task, "hidden": hidden, "tolerance": tolerance, "budget": 100_000, "seeds": TRIALS}
+            yield Part(f"guess-{task}-{hidden}", baselines.guessing, settings)
+
+
+def parts(quick: bool) -> list[Part]:
+    tables = [*_reber(), *_noise_free(), *_distractor(), *_later_tables()]
+    every = [*tables, *_causes(tables), *_guessing()]
+    if not quick:
+        return every
+    few = ("table3-lstm-q100-p100", "table1-rtrl-3hidden", "table2-bptt-p10-rate1", "guess-two-sequence-a-1")
+    return [replace(part, settings=part.settings | {"budget": 200, "seeds": 1}) for part in every if part.name in few]
+
+
+if __name__ == "__main__":
+    study.main(__file__, parts)
