@@ -1,6 +1,7 @@
 """Which parts of the 1997 LSTM does it need: both gates, the negative biases, the full gradient?
 
-Three of the paper's experiments, with one change at a time. A gate is removed by a bias of 100, which holds it at 1
+Three of the paper's experiments, with one change at a time. The Reber net has twice the paper's blocks, since the
+paper's own net seldom solves it here. A gate is removed by a bias of 100, which holds it at 1
 and leaves it no gradient. The truncated and the full gradient are also compared in time and memory.
 """
 
@@ -27,6 +28,7 @@ CHANGES: dict[str, Row] = {
 }
 # The paper gives reber no negative input-gate biases, and temporal order no negative output-gate biases.
 LEFT_OUT = {"reber": "input bias 0", "two-sequence-a": None, "temporal-order-a": "output bias 0"}
+NETS: dict[str, Row] = {"reber": {"hidden": 12, "options": {"output_bias": (-1, -2, -3, -4, -5, -6)}}}
 EARLY = 1000  # sequences
 
 
@@ -68,7 +70,9 @@ def cost(sizes: list[tuple[int, int]]) -> Iterator[Row]:
 
 def _training(task: str, change: str, stage: str, **settings: Any) -> Part:
     name = f"{task}-{change}-{stage}".replace(" ", "-")
-    return Part(name, train, {"task": task} | settings | CHANGES[change], {"change": change, "stage": stage})
+    net, changed = NETS.get(task, {}), CHANGES[change]
+    settings |= net | changed | {"options": net.get("options", {}) | changed.get("options", {})}
+    return Part(name, train, {"task": task} | settings, {"change": change, "stage": stage})
 
 
 def parts(quick: bool) -> list[Part]:

@@ -94,6 +94,7 @@ def _reber() -> Iterator[Part]:
     full: Row = {"task": "reber", "layout": "full"}
     yield _baseline(1, "RTRL", "3 hidden", 173_000, None, **full, hidden=3, rate=0.05, budget=400_000)
     yield _baseline(1, "RTRL", "12 hidden", 25_000, None, **full, hidden=12, rate=0.1, budget=250_000)
+    yield _baseline(1, "BPTT", "12 hidden", None, None, **full, hidden=12, rate=0.1, budget=250_000)
     yield _baseline(
         1, "Elman", "15 hidden", None, 0, task="reber", layout="layered", hidden=15, rate=0.1, budget=200_000
     )

@@ -35,9 +35,10 @@ def member_style(member: str) -> dict[str, Any]:
     return line(*_MEMBERS[member])
 
 
-def flow_axes(ax: Axes, unit: str = "steps") -> None:
-    """Give the scales of `plot_flow` to axes on which you have drawn `log10_norm` against the lag."""
-    lag_axis(ax, int(ax.dataLim.x1), unit)
+def flow_axes(ax: Axes, unit: str | None = "steps") -> None:
+    """Give the scales of `plot_flow` to axes on which you have drawn `log10_norm`. With no `unit`, x is not a lag."""
+    if unit:
+        lag_axis(ax, int(ax.dataLim.x1), unit)
     decade_axis(ax, [ax.dataLim.intervaly])
 
 

@@ -82,9 +82,9 @@ def test(recipe: Recipe, task: Task, seed: Seed) -> Test:
             return (carry, streams), found
 
         first = model.first_carry((chunk,)), jax.tree.map(lambda leaf: jnp.stack([leaf] * chunk), task.stream)
-        return jax.tree.map(
-            lambda array: array.mean(axis=0), jax.lax.scan(stretch, first, jax.random.split(key, _STREAM_STRETCHES))[1]
-        )
+        found = jax.lax.scan(stretch, first, jax.random.split(key, 1 + _STREAM_STRETCHES))[1]
+        # Training meets a fresh state only once, so the stretch that starts from one is not scored.
+        return jax.tree.map(lambda array: array[1:].mean(axis=0), found)
 
     def score(carry: Any, examples: Example) -> tuple[Any, Score]:
         carry, outputs = model.run(examples.xs, examples.length, carry)

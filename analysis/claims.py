@@ -1,0 +1,59 @@
+"""The textbook claims, and the rule that turns their checks into verdicts."""
+
+from dataclasses import dataclass
+
+from analysis.section import Check
+
+STATEMENTS = (
+    "Repeated multiplication is the cause: weights of 0.8, 1.0 and 1.2 vanish, hold and explode over 50 steps.",
+    "The error q steps back is a sum, over all paths, of products of f′·w.",
+    "With logistic units and weights below 4 in size, the error vanishes.",
+    "Larger initial weights or a larger learning rate do not cure that.",
+    "The constant error carousel passes the error on unscaled.",
+    "In today’s LSTM the gradient flows along c almost unchanged: c is the long-term memory and h the short-term one.",
+    "The LSTM prevents explosion as well as vanishing.",
+    "A ResNet’s skip passes the gradient on without loss.",
+    "A learned α, then α(x), then separate α(x) and β(x) each give more control, and train at depths where a plain "
+    "network fails.",
+    "A carousel needs its input gate and its output gate, to protect what it stores and what it disturbs.",
+    "Negative input-gate biases stop the state from drifting, and negative output-gate biases stop cells from being "
+    "used up as constants.",
+    "The truncated rule costs O(weights) a step, needs no stored history, and loses little against the full gradient.",
+    "The 1997 LSTM beats RTRL, BPTT and Elman nets on the Reber grammar, bridges 1,000 steps where they fail at 10, "
+    "and solves the adding and temporal order problems, which guessing weights cannot.",
+    "Without a forget gate the state grows without bound on an endless stream; the forget gate cures that; a GRU does "
+    "as well with less.",
+)
+RULE = (
+    "Each claim is split into checks. It holds if all pass, fails if all fail, and holds in part if some do each. "
+    "Otherwise it is not settled. A flow vanishes below 1e−3, explodes above 1e3, and holds between."
+)
+MARKS = {True: "passes", False: "fails", None: "open"}
+
+
+@dataclass(frozen=True)
+class Claim:
+    number: int
+    statement: str
+    checks: list[Check]
+
+    @property
+    def verdict(self) -> str:
+        outcomes = {check.passed for check in self.checks}
+        if outcomes >= {True, False}:
+            return "holds in part"
+        return "holds" if outcomes == {True} else "fails" if outcomes == {False} else "not settled"
+
+    @property
+    def deciding(self) -> Check:
+        """The first check that fails, or else the first."""
+        return next((check for check in self.checks if check.passed is False), self.checks[0])
+
+
+def claims(checks: list[Check]) -> list[Claim]:
+    """The claims that have checks among these."""
+    every = (
+        Claim(number, statement, [check for check in checks if check.claim == number])
+        for number, statement in enumerate(STATEMENTS, 1)
+    )
+    return [claim for claim in every if claim.checks]
