@@ -48,9 +48,9 @@ def _write(out: Path, docs: Path | None, judged: list[Claim], found: list[Findin
     (out / "figures").mkdir(parents=True, exist_ok=True)
     images = {}
     for name, figure in figures.items():
-        figure.savefig(image := io.BytesIO(), format="png", dpi=150)
+        figure.savefig(image := io.BytesIO(), format="png", dpi=150, bbox_inches="tight")
         figure.set_layout_engine("none")  # laid out once, for both formats
-        figure.savefig(out / "figures" / f"{name}.pdf")
+        figure.savefig(out / "figures" / f"{name}.pdf", bbox_inches="tight")
         images[name] = image.getvalue()
     (out / "index.html").write_text(page(judged, found, images), encoding="utf-8")
     if docs:

@@ -30,6 +30,7 @@ def looks(names: Sequence[Any]) -> list[dict[str, Any]]:
 def curves(ax: Axes, groups: Groups, x: str, y: str, *, middle: bool = True) -> None:
     """A thin line for each seed, and a thick one for their median if they share their x."""
     for (name, rows), look in zip(groups.items(), looks(list(groups)), strict=True):
+        assert len({row["seed"] for row in rows}) == len(rows), f"{name} mixes several measurements"
         for row in rows:
             ax.plot(row[x], row[y], color=look["color"], linewidth=0.5 if middle else 0.9, alpha=0.3 if middle else 0.7)
             if not row.get("resolved", True):

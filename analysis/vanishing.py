@@ -232,7 +232,7 @@ def _both_paths(results: Results, ax: Axes, variant: str) -> None:
 
 @section.figure()
 def carousel(results: Results, ax: Axes) -> None:
-    """The total flow and the highway path of three LSTMs, with the usual biases. Without a forget gate the path is 1."""
+    """The total flow and the highway path of three LSTMs, with the usual biases. Only one has a forget gate."""
     _both_paths(results, ax, "default")
 
 

@@ -44,7 +44,7 @@ def parts(quick: bool) -> list[Part]:
         return [Part("resnet-2", train, tiny, {"kind": "train"})]
     same = {"rates": (3e-4, 1e-3, 3e-3), "seeds": 3, "batch": 64, "budget": 60_000, "test_size": 1000}
     return [
-        Part("flow", flow, {"members": list(WIDTHS), "depth": 1000, "seeds": 5}, {"kind": "initial"}),
+        Part("flow", flow, {"members": list(WIDTHS), "depth": 1000, "seeds": 5, "of": "h"}, {"kind": "initial"}),
         *(
             Part(
                 f"{member}-{depth}",

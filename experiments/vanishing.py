@@ -66,6 +66,7 @@ def parts(quick: bool) -> list[Part]:
             "sweep": {option: values} if option else {},
             "seeds": 10,
             "length": 200,
+            "of": "h",
         } | settings
         name = f"{kind}-{settings['hidden']}" if kind == "range" else kind
         return Part(name, compare, settings, {"kind": kind})
