@@ -25,6 +25,7 @@ TABLES = {
     8: "multiplication",
     9: "temporal order",
 }
+VARIED = (1, 2, 3)
 # The paper's mean number of wrong sequences among 2,560, in the order of each table's rows here.
 PAPER_WRONG = {
     4: (None, 0.5, None, 0.3, 0.2),
@@ -127,7 +128,7 @@ def _changed(results: Results, number: int) -> Iterator[tuple[Row, str, list[Row
             yield from ((original[0], change, rows) for change, rows in changes.items())
 
 
-@section.figure(1, 3)
+@section.figure(*VARIED)
 def causes(results: Results, ax: Axes, number: int) -> None:
     """Rows of Table {} that fall short, with a setting changed. The changes were chosen after the rows had failed."""
     changed = list(_changed(results, number))
@@ -166,7 +167,7 @@ def beside(results: Results, number: int) -> Iterator[Row]:
 def why(results: Results) -> Iterator[Row]:
     """Why rows fall short. |c| is the median size of a cell’s state at the end of a sequence: the slope of h is below
     a tenth of its peak from 3.7 on."""
-    for number in (1, 3):
+    for number in VARIED:
         for row, change, rows in _changed(results, number):
             yield {
                 "row": f"Table {number}, {row['row']}",

@@ -158,6 +158,7 @@ def _causes(tables: list[Part]) -> Iterator[Part]:
             "input-gate biases": {"options": {"write_bias": (-1, -2, -3)}},
             "twice the blocks": twelve,
         },
+        "table2-lstm-p100": {"input-gate bias": {"options": {"biased": "gates", "write_bias": -3}}},
         "table3-lstm-q100-p100": {
             "input-gate biases": biases,
             "rate 0.5": {"rate": 0.5},

@@ -130,6 +130,23 @@ def test_the_papers_recipe_descends_half_the_squared_error_one_sequence_at_a_tim
     assert_close(jax.jit(learner.advance)(seed, recipe.task, 0, 3)[0].weights, weights)
 
 
+def test_in_task_2a_the_shortcut_learns_alone_until_the_cell_joins():
+    recipe = recipe_for("noise-free", lag=4, recipe="paper")
+    learner = loop.make_learner(recipe)
+    advance, seed = jax.jit(learner.advance), loop.first_state(recipe, learner, 0)
+    shortcut = np.array(seed.weights["shortcut"]["kernel"][...])
+    for index in range(5):
+        xs, targets, *_ = jax.device_get(recipe.task.sample(seed.key(0, index)))
+        outputs = 1 / (1 + np.exp(-shortcut[xs]))
+        shortcut[xs] -= (outputs - np.eye(5)[targets]) * outputs * (1 - outputs)
+
+    alone = advance(seed, recipe.task, 0, 5)[0].weights
+    assert_close(alone["shortcut"], shortcut)
+    assert_close((alone["core"], alone["readout"]), (seed.weights["core"], seed.weights["readout"]), 0)
+    joined = advance(seed._replace(updates=jnp.int32(3000)), recipe.task, 3000, 3001)[0].weights
+    assert not np.array_equal(joined["readout"]["kernel"][...], alone["readout"]["kernel"][...])
+
+
 def test_the_stopping_rule_waits_for_2000_in_a_row():
     recipe = recipe_for("adding-1997", recipe="paper")
     learner = loop.make_learner(recipe)
@@ -246,6 +263,17 @@ def test_an_endless_stream_is_learned(rule):
         "continual-reber", "lstm", rule=rule, lag=20, seeds=1, budget=3200, test_size=16, flow_points=0
     ).summary
     assert row["loss"] < row["baseline"] / 3
+
+
+@slow
+def test_a_streams_first_stretch_is_not_scored():
+    def sample(key, count):
+        return hw.Example(jnp.zeros((2, 1)), jnp.full((2, 1), jnp.where(count == 0, 100.0, 1.0))), count + 1
+
+    sizes = {"in_features": 1, "out_features": 1, "lag": 2, "every_step": True}
+    task = hw.Task(sample=sample, loss="values", baseline=0.0, stream=jnp.int32(0), **sizes)
+    (row,) = hw.train(task, "rnn", seeds=1, budget=16, rate=1e-9, test_size=4, flow_points=0).summary
+    assert row["loss"] == pytest.approx(1)  # on inputs of 0 the untrained net answers 0
 
 
 @slow

@@ -11,6 +11,7 @@ from highways.family.activations import sigmoid
 from highways.tasks import reber
 from highways.tasks.task import Example, Task
 from highways.training import state
+from highways.training.papers import paper_for
 from highways.training.recipe import Recipe
 from highways.training.state import Seed, Status, Test, all_finite, where, with_weights
 from highways.training.traces import Packed, TraceRule
@@ -37,6 +38,7 @@ class Online:
     def __init__(self, recipe: Recipe):
         assert recipe.stop is not None
         self.recipe, self.stop, self.rule = recipe, recipe.stop, TraceRule(recipe.sample)
+        self.cell_after = paper_for(recipe.task).cell_after
 
     def start(self, weights: Any) -> Any:
         size = self.stop.size
@@ -53,7 +55,8 @@ class Online:
             def learn_one(now: tuple[Seed, Array]) -> tuple[Seed, Array]:
                 seed, total = now
                 example = jax.tree.map(lambda array: array[seed.updates - start], drawn)
-                packed, loss, outputs = self._learn(seed.weights, example, task, like)
+                packed, loss, outputs = self._learn(self._acting(seed.weights, seed.updates), example, task, like)
+                packed = self._until_the_cell_joins(packed, seed.weights.hidden, seed.updates)
                 seed = seed._replace(weights=packed, updates=seed.updates + 1)
                 return self._watch(
                     seed, jnp.abs(sigmoid(outputs) - task.dense(example.targets)).max(), task
@@ -68,7 +71,17 @@ class Online:
         return _settled(seed, new._replace(weights=self.rule.unpack(new.weights, like))), total / (new.updates - first)
 
     def test(self, seed: Seed, task: Task) -> Test:
-        return state.test(self.recipe, task, seed)
+        acting = self._acting(self.rule.pack(seed.weights), seed.updates)
+        return state.test(self.recipe, task, seed._replace(weights=self.rule.unpack(acting, seed.weights)))
+
+    def _acting(self, packed: Packed, updates: Array) -> Packed:
+        """A cell that has not joined yet has its input gate shut, so it holds 0 and gets no gradient."""
+        return self._until_the_cell_joins(packed, -100.0, updates)
+
+    def _until_the_cell_joins(self, packed: Packed, hidden: Any, updates: Array) -> Packed:
+        if not self.cell_after:
+            return packed
+        return packed._replace(hidden=jnp.where(updates < self.cell_after, hidden, packed.hidden))
 
     def _learn(self, packed: Packed, example: Example, task: Task, like: Any) -> tuple[Packed, Array, Array]:
         rate, objective = self.recipe.settings.rate, partial(half_square, task)

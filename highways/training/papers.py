@@ -29,7 +29,10 @@ class Stop:
 
 @dataclass(frozen=True)
 class Paper:
-    """`options` are those of the cell, and every other weight is uniform in ±`spread`. `loose` is a second stop."""
+    """`options` are those of the cell, and every other weight is uniform in ±`spread`. `loose` is a second stop.
+
+    The cell joins the net after `cell_after` sequences. Until then the shortcut learns alone.
+    """
 
     cells: int
     rate: float
@@ -40,6 +43,7 @@ class Paper:
     shortcut: bool = False
     budget: int = 5_000_000
     loose: Stop | None = None
+    cell_after: int = 0
 
 
 _ONE_CELL = {
@@ -49,7 +53,7 @@ _ONE_CELL = {
     "activation": "logistic",
     "output_activation": "identity",
 }
-_RECALL = Paper(1, 1.0, 0.2, Stop(10_000, tolerance=0.25), _ONE_CELL, shortcut=True)
+_RECALL = Paper(1, 1.0, 0.2, Stop(10_000, tolerance=0.25), _ONE_CELL, shortcut=True, cell_after=3000)
 _TWO_SEQUENCE = Paper(3, 1.0, 0.1, Stop(256, 0, 0.01), {"write_bias": (-1, -3, -5), "output_bias": (-2, -4, -6)})
 _ORDER = Stop(2000, 0, 0.1, tolerance=0.3, in_training=True)
 _STAGGERED = (-0.5, -1, -1.5, -2)
