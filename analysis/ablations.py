@@ -72,7 +72,8 @@ def constants(results: Results) -> Outcome:
 @section.check(12, "step-time")
 def linear_time(results: Results) -> Outcome:
     """The time of a step grows no faster than the number of weights to the power 1.2, by a fit over six widths."""
-    power = np.polyfit(*np.log(_costs(results, "cost-width", "weights", "microseconds")), 1)[0]
+    weights, times = np.log(_costs(results, "cost-width", "weights", "microseconds"))
+    power = np.polyfit(weights, times, 1)[0]
     return power <= 1.2, f"the power is {power:.2f}"
 
 

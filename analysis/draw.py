@@ -38,8 +38,9 @@ def curves(ax: Axes, groups: Groups, x: str, y: str, *, middle: bool = True) -> 
         if middle:
             ax.plot(rows[0][x], np.median([row[y] for row in rows], axis=0), label=str(name), markevery=0.15, **look)
         else:
-            ax.plot([row[x][-1] for row in rows], [row[y][-1] for row in rows], **look | {"linestyle": ""})
-            ax.plot([], [], label=str(name), **look | {"linestyle": "-"})
+            look.pop("linestyle", None)
+            ax.plot([row[x][-1] for row in rows], [row[y][-1] for row in rows], linestyle="", **look)
+            ax.plot([], [], label=str(name), **look)
 
 
 def flows(ax: Axes, groups: Groups, block: str, title: str | None = None, unit: str = "steps") -> None:

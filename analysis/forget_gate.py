@@ -1,5 +1,6 @@
 """The forget gate: claim 14."""
 
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -39,10 +40,14 @@ def grows(results: Results) -> Outcome:
 
 @section.check(14, "state")
 def cured(results: Results) -> Outcome:
-    """With a forget gate it grows less than twofold in most seeds, and most seeds solve the task."""
-    growths, trials = _growths(results, WITH), [r for member in WITH for r in results.select("trial", member=member)]
-    passed = np.mean(growths < 2) > 0.5 and share(trials) > 0.5
-    return passed, f"{np.sum(growths < 2)} of {len(growths)} stay bounded, and {solved(trials)} solve it"
+    """With a forget gate, with and without peepholes, it grows less than twofold in most seeds, and most seeds solve
+    the task."""
+    trials = {member: results.select("trial", member=member) for member in WITH}
+    passed = np.mean(_growths(results, WITH) < 2) > 0.5 and share([*itertools.chain(*trials.values())]) > 0.5
+    return passed, "; ".join(
+        f"{member}: {np.sum(_growths(results, (member,)) < 2)} stay bounded, and {solved(rows)} solve it"
+        for member, rows in trials.items()
+    )
 
 
 @section.check(14, "sequences")

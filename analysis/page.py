@@ -83,7 +83,7 @@ def _study(findings: Findings, figures: dict[str, str]) -> Iterator[str]:
     yield from map(_table, findings.tables)
     trials = [row for row in results.rows if "solved" in row]
     columns = [column for column in SEED_COLUMNS if any(column in row for row in trials)]
-    folded = {
+    folded: dict[str, list[dict[str, Any]]] = {
         "Every trial": [{column: row.get(column) for column in columns} for row in trials],
         "Settings": [{"part": name, "settings": json.dumps(part["settings"])} for name, part in results.parts.items()],
     }

@@ -59,7 +59,7 @@ def horizon_and_lag(results: Results, ax: Axes) -> None:
         x, y = min(reach, NO_HORIZON), lag or NONE_LEARNED
         place = round(4 * math.log10(x)), lag
         crowd = taken[place] = taken[place] + 1
-        look = member_style(member) | {"linestyle": "", "markersize": 6.5}
+        look: Row = member_style(member) | {"linestyle": "", "markersize": 6.5}
         look |= {"label": member} if variant == "default" else {"fillstyle": "none"}
         ax.plot(x * 1.4 ** ((crowd - 1) // 3), y * 1.25 ** (crowd % 3 - 1), **look)
     ax.plot([10, 10_000], [10, 10_000], color="#CCCCCC", linewidth=1, zorder=0, label="equal")

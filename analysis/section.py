@@ -11,12 +11,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 from matplotlib.figure import Figure
 
 from analysis.results import Absent, Results, ResultsError, load
 from experiments.study import Row
 
-Outcome = tuple[bool | None, str]
+Outcome = tuple[bool | np.bool | None, str]
 """Whether a check passed, or None if the results cannot tell, and what was measured."""
 
 

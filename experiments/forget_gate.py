@@ -19,9 +19,8 @@ MEMBERS = ("lstm-1997", "lstm-no-forget", "lstm", "lstm-peephole", "gru")
 
 def train(member: str, stream: int, **settings: Any) -> Iterator[Row]:
     run = hw.train("continual-reber", [member], flow_points=0, **settings)
-    xs, legal, *_ = (
-        part if part is None else part[0] for part in rows.fresh(hw.make_task("continual-reber", lag=stream), 1)
-    )
+    example = rows.fresh(hw.make_task("continual-reber", lag=stream), 1)
+    xs, legal = example.xs[0], example.targets[0]
     ends = rows.spaced(stream)[1:]
     for row in rows.trials(run):
         model = hw.load_model(run, seed=row["seed"])
