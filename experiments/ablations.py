@@ -77,7 +77,10 @@ def _training(task: str, change: str, stage: str, **settings: Any) -> Part:
 
 def parts(quick: bool) -> list[Part]:
     if quick:
-        return [_training("reber", "none", "end", seeds=1, budget=20), Part("cost-width", cost, {"sizes": [(2, 10), (4, 10)]})]
+        return [
+            _training("reber", "none", "end", seeds=1, budget=20),
+            Part("cost-width", cost, {"sizes": [(2, 10), (4, 10)]}),
+        ]
     cases = [(task, change) for task, skipped in LEFT_OUT.items() for change in CHANGES if change != skipped]
     biased = [(task, change) for task, change in cases if change == "none" or "bias" in change]
     return [

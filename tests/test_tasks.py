@@ -161,10 +161,10 @@ def test_images(tmp_path, name, shape, zipped):
         assert_close(part.xs, images[part.targets].reshape(-1, *shape) / 255)
 
 
-def test_text_as_windows_saves_it_is_the_same_text(tmp_path):
+def test_text_as_other_systems_save_it_is_the_same_text(tmp_path):
     text = "café au lait\n" * 30
     (tmp_path / "clean.txt").write_bytes(text.encode())
-    (tmp_path / "windows.txt").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    (tmp_path / "windows.txt").write_bytes(text.replace("\n", "\r\n").replace("é", "e\u0301").encode("utf-8-sig"))
     (clean, first), (windows, second) = (
         drawn("text", 20, data=tmp_path / name, lag=5) for name in ("clean.txt", "windows.txt")
     )

@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import unicodedata
 import zipfile
 import zlib
 from pathlib import Path
@@ -55,7 +56,7 @@ def images(data: Path = Path("/usr/share/datasets/fashion-mnist"), *, reading: s
 def text(data: Path, lag: int = 100) -> Task:
     """Predict each next character of a UTF-8 text, in stretches of `lag`. The last tenth is held out."""
     try:
-        characters = _file(data).read_text(encoding="utf-8-sig")
+        characters = unicodedata.normalize("NFC", _file(data).read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError as error:
         raise ValueError(
             f"{data} is not UTF-8 text ({error.reason} at byte {error.start}). Save it as UTF-8."
