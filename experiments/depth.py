@@ -1,7 +1,8 @@
 """Does a skip pass the gradient on, and does each further gate help a deep network to train?
 
 Five stacks with about 5,100 weights a layer learn Fashion-MNIST for one epoch. Each gets the same three rates on
-seed 0, and its best rate by training loss then trains seeds 1 to 3. Flow alone is measured to 1,000 layers.
+seed 0, and its best rate by training loss then trains seeds 1 to 3. The training loss is the mean over the epoch's
+last tenth. All weights start orthogonal, which is kind to the plain network. Flow alone is measured to 1,000 layers.
 """
 
 from collections.abc import Iterator

@@ -1,7 +1,8 @@
 """On real data, how well do the cells learn, and how far back do the trained gradients reach?
 
 Fashion-MNIST (Xiao, Rasul & Vollgraf 2017) is read pixel by pixel, and the Jargon File 4.4.7 (public domain) character
-by character. Debian has them as `dataset-fashion-mnist` and `jargon-text`.
+by character. Debian has them as `dataset-fashion-mnist` and `jargon-text`. The default recipe trains them, so the gated
+cells start from the long-memory biases.
 """
 
 import gzip

@@ -291,3 +291,10 @@ def test_stacks_train_by_the_same_loop(command, no_figures):
     assert hw.load_run("run").summary[0]["loss"] < 0.3
     assert "Through depth, 5 layers" in command("flow --weights run")
     assert hw.load_model("run")(normal(3, 2)).shape == (3, 2)
+
+
+def test_the_last_stretch_on_real_data_is_no_stub(tmp_path):
+    np.savez(tmp_path / "own.npz", xs=normal(20, 3), targets=normal(20))
+    task = hw.make_task("arrays", data=tmp_path / "own.npz")
+    # 937 updates: nine stretches of 94 and one of 91, and not ten of 93 and one of 7.
+    assert filled_in(TrainSettings(batch=64, budget=60_000), task).check_every == 94 * 64

@@ -125,9 +125,9 @@ def filled_in(settings: TrainSettings, task: Task) -> TrainSettings:
         raise ValueError(
             f"budget counts sequences and must be at least one batch of {full.batch}, but is {full.budget}."
         )
-    between = full.check_every or (
-        500 if full.recipe == "paper" else 800 if task.held_out is None else full.budget // 10
-    )
+    # Rounded up: a stub of a last stretch would give the final training loss from a few batches.
+    tenth = full.batch * math.ceil(full.budget // full.batch / 10)
+    between = full.check_every or (500 if full.recipe == "paper" else 800 if task.held_out is None else tenth)
     test_size = full.test_size and min(
         full.test_size, full.test_size if task.held_out is None else len(task.held_out.xs)
     )
