@@ -171,9 +171,12 @@ def _measure(group: list[Plan]) -> list[list[Record]]:
             measured[plan] = devices.stack(
                 [_flows(plan, model, plan.subject.xs, plan.subject.lengths) for model in models[plan]]
             )
-    traced = [plan for plan in group if plan.subject.axis == "time" and isinstance(models[plan][0], Cell)]
+    ruled = [plan for plan in group if plan.subject.axis == "time" and plan.layout.follows_rule]
+    traced = [plan for plan in ruled if isinstance(models[plan][0], Cell)]
     examples = [(models[plan][0], records.longest(plan.subject.xs, plan.subject.lengths)) for plan in traced]
-    traces = dict(zip(traced, jax.jit(lambda pairs: [trace(*pair) for pair in pairs])(examples), strict=True))
+    with jax.enable_x64(group[0].settings.dtype == "float64"):
+        found = jax.device_get(jax.jit(lambda pairs: [trace(*pair) for pair in pairs])(examples))
+    traces = dict(zip(traced, found, strict=True))
     return [_records(plan, models[plan], measured[plan], traces.get(plan)) for plan in group]
 
 

@@ -95,10 +95,10 @@ def make_plans(found: list[Subject], settings: FlowSettings, notes: list[str]) -
     for why in sorted({"paths", "time-scales"} & set(settings.why)):
         lacking = [plan.subject.labels["member"] for plan in plans if not plan.layout.follows_rule]
         if len(lacking) == len(plans):
-            raise ValueError(
-                f"{why} needs the keep gate of a step that follows the rule, and {lacking[0]} is no highways.Cell."
-            )
+            raise ValueError(f"{why} needs the keep gate of a step that follows the rule, and {lacking[0]} does not.")
         notes += [f"{member} does not follow the rule, so it has no {why}." for member in lacking]
+    if (timed := set(settings.why) - {"paths"}) and all(plan.subject.axis == "depth" for plan in plans):
+        raise ValueError(f"why={min(timed)!r} is measured through time, and this run is through depth alone.")
     if "lyapunov" in settings.why:
         size, steps = (min(plan.layout.size() for plan in plans), len(records.longest(found[0].xs, found[0].lengths)))
         arguments.check_count("exponents", settings.exponents or 1, 1, size, why=", the dimensions of the state")

@@ -38,6 +38,8 @@ class Settings:
                     raise TypeError(f"{name} must be a whole number, but is {value!r}.")
                 if int(value) < least:
                     raise ValueError(f"{name} must be at least {least}, but is {value}.")
+                if name == "seed" and int(value) >= 2**31:
+                    raise ValueError(f"seed must be below 2**31, but is {value}.")
             elif choices := _choices(hint):
                 if "tuple" in str(hint):
                     value = (value,) if isinstance(value, str) else tuple(dict.fromkeys(value))

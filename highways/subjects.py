@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -53,7 +53,7 @@ def named(members: Any) -> dict[str, Any]:
     if isinstance(members, str) or callable(members):
         members = [members]
     if not isinstance(members, Mapping):
-        members = {m if isinstance(m, str) else getattr(m, "__name__", type(m).__name__): m for m in members}
+        members = _labelled(members, lambda m: m if isinstance(m, str) else getattr(m, "__name__", type(m).__name__))
     if not members:
         raise ValueError("There are no members to run. Name at least one.")
     found = {}
@@ -62,6 +62,18 @@ def named(members: Any) -> dict[str, Any]:
             raise TypeError(f"The member {label!r} must be a name, a factory or a model, but is {member!r}.")
         is_name = isinstance(member, str)
         found[str(label)] = (load_factory if ":" in member else member_class)(member) if is_name else member
+    return found
+
+
+def _labelled(things: Iterable[Any], name: Callable[[Any], str]) -> dict[str, Any]:
+    """Each thing under its name, with a number where another has that name. A repeated word or number counts once."""
+    found: dict[str, Any] = {}
+    for thing in things:
+        label, count = name(thing), 1
+        while label in found and not isinstance(thing, str | int | float):
+            count += 1
+            label = f"{name(thing)} ({count})"
+        found[label] = thing
     return found
 
 
@@ -162,7 +174,8 @@ def subjects(
 def _variants(member: Any, taken: set[str], span: int, settings: FlowSettings) -> dict[str, dict[str, Any]]:
     base = {name: value for name, value in settings.options.items() if name in taken}
     for name, values in settings.sweep.items():
-        return {str(plain(value)): base | {name: value} for value in values} if name in taken else {"default": base}
+        swept = _labelled(values, lambda value: str(plain(value)))
+        return {label: base | {name: value} for label, value in swept.items()} if name in taken else {"default": base}
     biases = {"keep_bias": math.log(span), "write_bias": -math.log(span)}
     long = {name: value for name, value in biases.items() if name in taken and is_cell_class(member)}
     possible = {"default": base} | ({"long-memory": base | long} if long else {})

@@ -160,3 +160,25 @@ def test_the_interval_of_a_sketch_covers_the_exact_value(rank, probes):
     flow, exact = jax.jit(jax.vmap(sketch))(np.arange(2000)), np.log10(rank / 64) / 2
     assert 0.9 <= np.mean((flow.log10_low[:, 1] <= exact) & (exact <= flow.log10_high[:, 1])) <= 0.99
     assert np.mean(100 ** flow.log10_norm[:, 1]) == pytest.approx(rank / 64, rel=0.06)
+
+
+@pytest.mark.parametrize("path", ["total", "highway"])
+def test_a_constant_gate_that_rounds_to_one_is_right_or_flagged(path):
+    cell = hw.LSTMCell(1, 1, keep_bias=16.7, kernel_init="zeros", recurrent_kernel_init="zeros", rngs=nnx.Rngs(0))
+    flow = hw.gradient_flow(cell, np.zeros((100_000, 1), np.float32), of="c", wrt="c", path=path)
+    assert_right_or_flagged(flow, -np.arange(100_001) * np.log10(1 + np.exp(-16.7)))
+    assert flow.resolved[:19_000].all()
+
+
+@pytest.mark.slow
+def test_every_probe_flags_that_drift_and_a_varying_gate_has_none():
+    xs, rngs = normal(30_000, 1), nnx.Rngs(0)
+    constant, varying = (hw.make_cell(name, 1, 1, keep_bias=9, rngs=rngs) for name in ("highway-scalar", "gru"))
+    assert hw.gradient_flow(varying, xs).resolved.all()
+    assert not hw.lagged_jacobian(constant, xs, 30_000).resolved
+    for resolved in (
+        hw.loss_flow(constant, xs, lambda hs: hs[-1, 0]).resolved,
+        hw.singular_values(constant, xs, every=10_000).resolved[:, 0],
+        hw.input_dependence(constant, xs, times=[29_999]).resolved[0, ::-1],
+    ):
+        assert (bool(resolved[1]), bool(resolved[-1])) == (True, False)

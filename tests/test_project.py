@@ -20,9 +20,9 @@ PAGES = [
 ]
 MAY_IMPORT = {
     "family": set(),
-    "probes": set(),
+    "probes": {"own_code"},
     "tasks": set(),
-    "networks": {"family"},
+    "networks": {"family", "own_code"},
     "interop": {"family", "networks"},
     "plots": {"results"},
 }

@@ -31,10 +31,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     sys.path.append(os.getcwd())  # for package.module:factory
     try:
         command.run()
-    except (ValueError, TypeError, OSError) as error:
+    except Exception as error:
         if os.environ.get("HIGHWAYS_TRACEBACK"):
             raise
-        print(f"highways: error: {error}", file=sys.stderr)
+        expected = isinstance(error, ValueError | TypeError | OSError)
+        message = error if expected else f"{type(error).__name__}: {error} (HIGHWAYS_TRACEBACK=1 shows where)"
+        print(f"highways: error: {message}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("highways: interrupted.", file=sys.stderr)

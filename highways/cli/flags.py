@@ -11,7 +11,7 @@ import tyro
 def value_of(text: str) -> Any:
     """A number, truth value, None, tuple or list as Python writes it. Anything else is a word."""
     try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text.lower(), text))
     except (ValueError, SyntaxError):
         return text
 

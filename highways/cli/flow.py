@@ -48,7 +48,7 @@ class Flow(FlowSettings):
         """Checked in `run`, so that the message is the one that Python users get."""
 
     def run(self) -> None:
-        from highways.results import check_free
+        from highways.results import check_free, load_run
 
         settings = {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(FlowSettings)}
         settings |= {name: flags.value_of(settings[name]) for name in ("of", "wrt") if isinstance(settings[name], str)}
@@ -66,10 +66,13 @@ class Flow(FlowSettings):
         from highways.compare import compare
         from highways.family.members import MEMBERS
         from highways.probes.result import PrecisionWarning
+        from highways.training.model import run_folder
 
         devices.join_hosts()
         jax.config.update("jax_traceback_in_locations_limit", 0)  # source locations only slow the compiler down
-        members, xs, lengths, notes = self._read()
+        if self.weights is not None and (folder := run_folder(self.weights)):
+            settings["seed"] = self.seed or load_run(folder).seeds[0]
+        members, xs, lengths, notes = self._read(settings["seed"])
         with display.progress(devices.is_writer()) as progress, warnings.catch_warnings():
             warnings.simplefilter("ignore", PrecisionWarning)
             run = compare(members or MEMBERS, xs, lengths=lengths, progress=progress, **settings)
@@ -82,7 +85,7 @@ class Flow(FlowSettings):
             save_figures(stored, stored.save(out, overwrite=self.overwrite))
             display.show_ending(run, out)
 
-    def _read(self) -> tuple[dict[str, Any], Any, Any, list[str]]:
+    def _read(self, seed: int) -> tuple[dict[str, Any], Any, Any, list[str]]:
         import jax
 
         from highways.cli import inputs
@@ -95,7 +98,7 @@ class Flow(FlowSettings):
                 raise ValueError(
                     f"{folder} describes its own models, so it takes no --prefix, --embedding or --nonlinearity."
                 )
-            members, table, notes = inputs.read_trained(folder, self.members, self.seed, self.inputs)
+            members, table, notes = inputs.read_trained(folder, self.members, seed, self.inputs)
         elif self.weights is not None:
             with jax.enable_x64(self.dtype == "float64"):
                 members[self.weights.name], table, notes = inputs.read_model(

@@ -90,7 +90,6 @@ def read_trained(
     """The cores of one seed of a training run, the table that codes its symbols if the inputs are such, and a note."""
     run = load_run(folder)
     labels = members or tuple(record["member"] for record in run.select("model")) or (None,)
-    seed = seed or run.seeds[0]
     models = {
         str(label): load_model(
             run, label, seed, factory=load_factory(label) if label in members and ":" in label else None

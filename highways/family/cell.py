@@ -15,7 +15,7 @@ from jax import Array
 from highways.family import activations
 from highways.family.activations import Activation
 from highways.family.affine import Affine
-from highways.family.initializers import Bias, Initializer, check_finite, draw, gate_biases
+from highways.family.initializers import Bias, Initializer, check_number, draw, gate_biases
 from highways.family.rule import Terms
 
 Carry = Any
@@ -27,6 +27,12 @@ def check_size(name: str, value: Any, least: int = 1) -> int:
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, but is {value}.")
     return int(value)
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, but is {value!r}.")
+    return bool(value)
 
 
 class Cell(nnx.RNNCellBase):
@@ -59,6 +65,14 @@ class Cell(nnx.RNNCellBase):
     units: ClassVar[tuple[str, ...]] = ("candidate",)
     parts: ClassVar[Any] = "h"
 
+    def __init_subclass__(cls, **options: Any):
+        super().__init_subclass__(**options)
+        if cls.__call__ is not Cell.__call__:
+            raise TypeError(
+                f"{cls.__name__} overrides __call__, which traces, stacks and probes would not see. Override terms or "
+                "emit, or call the cell from an nnx.RNNCellBase of your own."
+            )
+
     def __init__(
         self,
         in_features: int,
@@ -85,7 +99,8 @@ class Cell(nnx.RNNCellBase):
         self.activation = activations.resolve(activation)
         self.dtype = dtype
         self.param_dtype = param_dtype
-        check_finite("gain", gain)
+        use_bias = check_flag("use_bias", use_bias)
+        check_number("gain", gain)
 
         sizes, fed_back = self._unit_sizes(), self._fed_back_features()
         biased = {unit: sizes[unit] for unit in self._biased_units() if use_bias}
@@ -109,17 +124,21 @@ class Cell(nnx.RNNCellBase):
         raise NotImplementedError(f"{type(self).__name__} must define terms(carry, x).")
 
     def emit(self, state: Array, terms: Terms) -> tuple[Carry, Array]:
-        """The carry and the output, given the new highway state."""
+        """The carry and the output, given the new highway state.
+
+        A member that puts anything but `state` first in its carry leaves the rule: it has no highway path or trace.
+        """
         return state, state
 
-    def apply_rule(self, carry: Carry, x: Array) -> tuple[Carry, Array, Terms]:
-        """One step, with the terms that it used. The carry keeps its dtype."""
+    def apply_rule(self, carry: Carry, x: Array) -> tuple[Carry, Array, Terms | None]:
+        """One step, with its terms, or None if `emit` changed what they gave. The carry keeps its dtype."""
         x = jnp.asarray(x)
         self._check_step(carry, x)
         working = jax.tree.map(self.affine.cast, carry)
         terms = self.terms(working, x)
-        new, y = self.emit(terms.update(jax.tree.leaves(working)[0]), terms)
-        return jax.tree.map(lambda part, old: part.astype(_floating(old, part)), new, carry), y, terms
+        new, y = self.emit(state := terms.update(jax.tree.leaves(working)[0]), terms)
+        followed = terms if jax.tree.leaves(new)[0] is state else None
+        return jax.tree.map(lambda part, old: part.astype(_floating(old, part)), new, carry), y, followed
 
     def __call__(self, carry: Carry, inputs: Array) -> tuple[Carry, Array]:
         return self.apply_rule(carry, inputs)[:2]

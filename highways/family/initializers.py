@@ -52,6 +52,12 @@ def check_finite(name: str, value: Any) -> None:
         raise ValueError(f"{name} must be a finite number, but is {value!r}.")
 
 
+def check_number(name: str, value: Any) -> None:
+    check_finite(name, value)
+    if np.shape(value):
+        raise ValueError(f"{name} must be one number, but is {value!r}.")
+
+
 def gate_biases(
     sizes: Mapping[str, int], given: Mapping[str, Bias], chrono: float | None, key: Array, owner: str
 ) -> dict[str, Array]:
@@ -79,7 +85,8 @@ def gate_biases(
             raise ValueError(f"chrono sets the keep and write biases, and {owner} has neither.")
         if "keep" in biases or "write" in biases:
             raise ValueError("chrono sets keep_bias and write_bias itself. Pass one or the other.")
-        if not 2 <= chrono < np.inf:
+        check_number("chrono", chrono)
+        if chrono < 2:
             raise ValueError(f"chrono is the longest time scale in steps and must be at least 2, but is {chrono}.")
         logit = jnp.log(jax.random.uniform(key, (sizes[gates[0]],), float, 1, chrono - 1))
         biases |= {gate: logit if gate == "keep" else -logit for gate in gates}

@@ -8,7 +8,7 @@ from jax import Array
 
 from highways.family import activations
 from highways.family.activations import Activation, sigmoid
-from highways.family.cell import check_size
+from highways.family.cell import check_flag, check_size
 from highways.family.lstm import MemoryCell
 from highways.family.rule import Terms
 
@@ -62,7 +62,8 @@ class LSTM1997Cell(MemoryCell):
             raise ValueError(f"feedback must be 'all', 'cells' or 'none', but is {feedback!r}.")
         if biased not in ("all", "gates", "cells", "none"):
             raise ValueError(f"biased must be 'all', 'gates', 'cells' or 'none', but is {biased!r}.")
-        self.gates = ("write",) + ("keep",) * bool(forget_gate) + ("output",) * bool(output_gate)
+        forget_gate, output_gate = check_flag("forget_gate", forget_gate), check_flag("output_gate", output_gate)
+        self.gates = ("write",) + ("keep",) * forget_gate + ("output",) * output_gate
         self.feedback = feedback
         self.biased = biased
         self.output_activation = activations.resolve(output_activation)

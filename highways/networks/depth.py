@@ -11,6 +11,7 @@ from jax import Array
 from highways.family.cell import Carry, Cell, check_size
 from highways.family.members import member_class
 from highways.family.rule import Terms
+from highways.own_code import fresh_if_own
 
 
 class Stack(nnx.Module):
@@ -35,7 +36,7 @@ class Stack(nnx.Module):
             )
 
     def __call__(self, x: Array) -> Array:
-        return _forward(*nnx.split(self.layers), self.enter(x))
+        return fresh_if_own(_forward, self.layers)(*nnx.split(self.layers), self.enter(x))
 
     def layer(self, index: int | Array) -> Any:
         """A copy of one layer, counted from 0."""
@@ -65,8 +66,9 @@ class Stack(nnx.Module):
         (_, *others), structure = jax.tree.flatten(self.layers.initialize_carry(x.shape))
         return jax.tree.unflatten(structure, [part.astype(dtype) for part in (x, *others)])
 
-    def apply_rule(self, carry: Carry, index: Array) -> tuple[Carry, Array, Terms]:
-        return self.layer(index).apply_rule(carry, _no_input(carry))
+    def apply_rule(self, carry: Carry, index: Array) -> tuple[Carry, Array, Terms | None]:
+        new, _, terms = self.layer(index).apply_rule(carry, _no_input(carry))
+        return new, jax.tree.leaves(new)[0], terms
 
     def saturated(self, carry: Carry, index: Array) -> Array:
         return self.layer(index).saturated(carry, _no_input(carry))

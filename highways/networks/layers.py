@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from highways.family.cell import Carry, Cell, check_size
+from highways.family.cell import Carry, Cell, check_flag, check_size
 from highways.family.members import make_cell
 from highways.networks.sequences import Steps, lay_out, select
 from highways.networks.time import run
@@ -74,7 +74,7 @@ class Recurrent(nnx.Module):
     def __init__(self, cells: Sequence[Cell], *, bidirectional: bool = False, dropout: float = 0.0):
         if not 0 <= dropout < 1:
             raise ValueError(f"dropout must be at least 0 and below 1, but is {dropout}.")
-        self.directions = 2 if bidirectional else 1
+        self.directions = 2 if check_flag("bidirectional", bidirectional) else 1
         _check_widths(cells, self.directions)
         self.cells = nnx.List(cells)
         self.num_layers = len(cells) // self.directions

@@ -12,6 +12,7 @@ from jax import Array
 
 from highways.family.cell import Carry, Cell
 from highways.networks.sequences import Steps, lay_out, select, zero_unless
+from highways.own_code import fresh_if_own
 
 
 class Trace(NamedTuple):
@@ -71,13 +72,13 @@ def trace(
     """Run a member as `unroll` does, and record all T + 1 states and every gate at every step."""
     if not isinstance(cell, Cell):
         raise TypeError(f"trace reads the rule's terms, so it needs a highways.Cell, but got {type(cell).__name__}.")
-    return _trace(*nnx.split(cell), lay_out(xs, lengths, mask, resets, False, 1), carry)
+    return fresh_if_own(_trace, cell)(*nnx.split(cell), lay_out(xs, lengths, mask, resets, False, 1), carry)
 
 
 def run(cell: Any, steps: Steps, carry: Carry, *, reverse: bool, remat: bool) -> tuple[Carry, Array]:
     """`unroll` on sequences that are already laid out."""
     if isinstance(cell, nnx.Module):
-        return _run_module(*nnx.split(cell), steps, carry, reverse, remat)
+        return fresh_if_own(_run_module, cell)(*nnx.split(cell), steps, carry, reverse, remat)
     return _scan(cell, *_starts(cell, steps, carry), steps, reverse, remat)
 
 
@@ -93,6 +94,8 @@ def _trace(graph: Any, weights: Any, steps: Steps, carry: Carry) -> Trace:
 
     def recording(carry: Carry, x: Array) -> tuple[Carry, Any]:
         new, _, terms = cell.apply_rule(carry, x)
+        if terms is None:
+            raise ValueError(f"trace reads the rule's terms, but the emit of {type(cell).__name__} changes the state.")
         like = jnp.zeros_like(jax.tree.leaves(new)[0])
         return new, {name: gate + like for name, gate in terms._asdict().items() if gate is not None}
 

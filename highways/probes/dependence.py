@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from highways.probes import arguments, parts, sweep
+from highways.probes import arguments, drift, parts, sweep
 from highways.probes.result import Cause, warn_if_unresolved
 from highways.probes.setup import Job, prepare
 from highways.probes.step import is_inexact
@@ -56,7 +56,8 @@ def input_dependence(
     with prepare(cell, batch, dtype) as setup:
         size = setup.layout.size()
         setup.require_memory(rows=size, kept=2 * len(times) * batch.steps, remedy="Use fewer times or sequences.")
-        size, cause = setup.export(setup.run(_dependence, rows=size, shared=times, arithmetic=setup.layout.arithmetic))
+        size, cause = setup.run(_dependence, rows=size, shared=times, arithmetic=setup.layout.arithmetic)
+        size, cause = setup.export((size, drift.flagged(setup, cause, times[:, None] - np.arange(batch.steps))))
     warn_if_unresolved(cause, setup.dtype)
     return InputDependence(times, size, cause == Cause.NONE.value)
 

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
-from highways.probes import arguments, low_rank, paths, sweep
+from highways.probes import arguments, drift, low_rank, paths, sweep
 from highways.probes.definition import by_jacfwd
 from highways.probes.parts import Block, Part, label
 from highways.probes.result import Flow, Measured, warn_if_unresolved
@@ -135,6 +136,8 @@ def flows(setup: Setup, requests: Sequence[Request], norm: str, method: str, pro
         settings = {"norm": norm, "method": "exact" if method == "auto" else method, "probes": probes}
         found = setup.run(_measure, rows=count, shared=key, sweeps=plain, arithmetic=layout.arithmetic, **settings)
         measured |= zip(plain, found, strict=True)
+    lags = np.arange(setup.batch.steps + 1)
+    measured = {own: each._replace(cause=drift.flagged(setup, each.cause, lags)) for own, each in measured.items()}
     return [Flow._of(setup.export(measured[own]), *name) for own, name in zip(sweeps, names, strict=True)]
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from highways.probes import arguments, paths, scale, sweep
+from highways.probes import arguments, drift, paths, scale, sweep
 from highways.probes.parts import Block, Part, label
 from highways.probes.result import Cause, Measured, static, warn_if_unresolved
 from highways.probes.setup import Job, prepare
@@ -94,7 +94,7 @@ def lagged_jacobian(
         count = layout.size(rows)
         setup.require_memory(rows=count, kept=count * layout.size(columns), remedy="Use a smaller block or batch.")
         result = setup.run(_matrix, rows=count, of=rows, wrt=columns, lag=lag, path=path, arithmetic=layout.arithmetic)
-        matrix, exponent, cause = setup.export(result)
+        matrix, exponent, cause = setup.export((*result[:2], drift.flagged(setup, result[2], lag)))
     warn_if_unresolved(cause, setup.dtype, "Jacobians")
     return LaggedJacobian(matrix, exponent, cause == Cause.NONE.value)
 
@@ -125,8 +125,11 @@ def singular_values(
         count = layout.size(rows)
         kept = 2 * count * (batch.steps // every + 1)
         setup.require_memory(rows=2 * count, kept=kept, remedy="Use a smaller block or batch, or a larger every=.")
-        result = setup.run(_directions, rows=count, of=rows, wrt=columns, every=every, arithmetic=layout.arithmetic)
-        values, cause, rank = setup.export(result)
+        values, cause, rank = setup.run(
+            _directions, rows=count, of=rows, wrt=columns, every=every, arithmetic=layout.arithmetic
+        )
+        cause = drift.flagged(setup, cause, np.arange(0, batch.steps + 1, every)[:, None])
+        values, cause, rank = setup.export((values, cause, rank))
     warn_if_unresolved(cause, setup.dtype, "singular values")
     return Directions(values, cause == Cause.NONE.value, rank, every, label(of), label(wrt))
 

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from highways.probes import arguments, scale, sweep
+from highways.probes import arguments, drift, scale, sweep
 from highways.probes.parts import Block, Layout, Part, flatten, label, unflatten
 from highways.probes.result import Flow, Measured, warn_if_unresolved
 from highways.probes.setup import Job, Setup, prepare
@@ -52,11 +53,12 @@ def loss_flow(
         output h after each of the T steps, (T, features), and repeats the last state in padding, so that `hs[-1]`
         is the sequence's true end. A step whose output is no part of its carry gets the carry's history instead.
       targets: an array or pytree with the batch axes first.
-      cell, xs, carry, lengths, mask, resets, wrt, dtype: as for `gradient_flow`. `cell` may also be a `Stack`.
+      cell, xs, carry, lengths, mask, resets, wrt, dtype: as for `gradient_flow`. `cell` may also be a `Stack`,
+        and `hs[-1]` is then its output.
     """
     with prepare(cell, arguments.through_either(cell, xs, carry, lengths, mask, resets), dtype, reuse=False) as setup:
         setup.require_memory(rows=1, remedy="Use fewer steps or a narrower state.")
-        measured = _run(setup, _state_sizes, loss, targets, wrt=setup.layout.block("wrt", wrt))
+        measured, _ = _run(setup, _state_sizes, loss, targets, wrt=setup.layout.block("wrt", wrt))
     warn_if_unresolved(measured.cause, setup.dtype)
     return Flow._of(measured, "loss", label(wrt), "frobenius", "total", setup.batch.axis)
 
@@ -107,13 +109,15 @@ def _run(setup: Setup, function: Callable[..., Any], loss: Loss, targets: Any, *
         return value
 
     each = arguments.flatten_batch(targets, shape)
-    return setup.export(setup.run(function, rows=1, each=each, loss=of_one, layout=setup.layout, **settings))
+    measured, shares = setup.run(function, rows=1, each=each, loss=of_one, layout=setup.layout, **settings)
+    cause = drift.flagged(setup, measured.cause, np.arange(measured.cause.shape[1]))
+    return setup.export((measured._replace(cause=cause), shares))
 
 
-def _state_sizes(job: Job, *, loss: Loss, layout: Layout, wrt: Block) -> Measured:
+def _state_sizes(job: Job, *, loss: Loss, layout: Layout, wrt: Block) -> tuple[Measured, None]:
     system = job.system()
     path, views, _ = _backpropagate(job, system, loss, layout, wrt, lambda *_: None)
-    return _sizes(views, path, layout).finish(system.length)
+    return _sizes(views, path, layout).finish(system.length), None
 
 
 def _weight_shares(job: Job, *, loss: Loss, layout: Layout, sizes_only: bool) -> tuple[Measured, Any]:

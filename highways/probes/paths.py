@@ -18,7 +18,7 @@ def check_follows_rule(layout: Layout, what: str) -> None:
     if not layout.follows_rule:
         raise ValueError(
             f"{what} needs the keep gate of a step that follows the rule: a member, a subclass of highways.Cell, "
-            "or a Stack. This step gives only its next carry."
+            "or a Stack. This step gives only its next carry, or its emit changes the state."
         )
 
 

@@ -26,6 +26,7 @@ class Cause(enum.IntEnum):
     OVERFLOW = 3
     RANGE = 4
     PADDING = 5
+    DRIFT = 6
 
 
 REASONS = {
@@ -33,6 +34,7 @@ REASONS = {
     Cause.UNDERFLOW: "a saturated unit or a faint part of the state underflows",
     Cause.OVERFLOW: "the forward pass overflows",
     Cause.RANGE: "the Jacobian leaves the range of the dtype",
+    Cause.DRIFT: "the rounding of a constant keep gate adds up over so many steps",
 }
 
 

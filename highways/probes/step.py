@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-_LIBRARIES = ("highways", "flax", "jax")
+from highways.own_code import runs_own_code
 
 
 @jax.tree_util.register_dataclass
@@ -19,8 +19,7 @@ class Step:
     Attributes:
       weights: its arrays.
       recipe: all the rest.
-      reusable: whether a compiled program may serve a later call. A user's function may close over arrays that
-        change between calls, so it is traced anew each time.
+      reusable: whether a compiled program may serve a later call, which it may not if any of the code is the user's.
     """
 
     weights: Any
@@ -33,7 +32,7 @@ class Step:
             raise TypeError(f"Expected a cell or a function (carry, x) -> (carry, y), but got {type(step).__name__}.")
         if isinstance(step, nnx.Module):
             graph, weights = nnx.split(step)
-            return cls(weights, graph, reusable=not _holds_own_function(step))
+            return cls(weights, graph, reusable=not runs_own_code(step))
         leaves, structure = jax.tree.flatten(step)
         weights = jax.tree.unflatten(structure, [leaf if _is_array(leaf) else None for leaf in leaves])
         return cls(weights, _Rest(structure, [None if _is_array(leaf) else leaf for leaf in leaves]), reusable=False)
@@ -86,13 +85,3 @@ def is_traced(tree: Any) -> bool:
 
 def _is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray)
-
-
-def _holds_own_function(module: nnx.Module) -> bool:
-    return any(
-        callable(value)
-        and not isinstance(value, nnx.Module | nnx.Variable | nnx.Rngs | nnx.RngStream | type)
-        and not str(getattr(value, "__module__", "")).startswith(_LIBRARIES)
-        for _, part in nnx.iter_modules(module)
-        for value in vars(part).values()
-    )

@@ -1,5 +1,6 @@
 """A member with an output layer, and how a trained one is stored and loaded."""
 
+import json
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -16,9 +17,11 @@ from highways.family.initializers import draw
 from highways.family.members import CLASSES, member_class
 from highways.networks.depth import Stack
 from highways.networks.time import unroll
+from highways.probes.step import is_traced
 from highways.results import Record, Run, load_run
 
-_INITIAL_VALUES = ("gain", "chrono", "_init", "_bias")
+_INITIAL_VALUES = {"gain", "chrono", "kernel_init", "recurrent_kernel_init", "bias_init"}
+_INITIAL_VALUES |= {"keep_bias", "write_bias", "output_bias"}
 
 
 class Model(nnx.Module):
@@ -30,6 +33,7 @@ class Model(nnx.Module):
       stem: through depth, the plain layer that brings the input to the stack's width.
       shortcut: weights from the input straight to the output, which some of the papers' nets have.
       every_step: whether there is an output at each step, or at the last alone.
+      symbols: whether integer inputs are symbols, or else numbers.
       logistic: whether the outputs stand for their sigmoids, as in the papers.
     """
 
@@ -42,6 +46,7 @@ class Model(nnx.Module):
         hidden: int,
         out_features: int,
         every_step: bool,
+        symbols: bool = True,
         depth: int | None = None,
         spread: float | None = None,
         output_bias: bool = True,
@@ -57,6 +62,7 @@ class Model(nnx.Module):
             )
 
         self.in_features, self.every_step, self.logistic = in_features, every_step, spread is not None
+        self.symbols = symbols
         if depth is None:
             self.core = factory(in_features, hidden, rngs=rngs, **options)
             if not isinstance(self.core, nnx.Module) or not hasattr(self.core, "initialize_carry"):
@@ -71,19 +77,22 @@ class Model(nnx.Module):
 
     def __call__(self, xs: Any, lengths: Any = None) -> Array:
         """Outputs for (*batch, T, features) reals, (*batch, T) symbols, or through depth (*batch, features)."""
-        return self.run(jnp.asarray(xs), lengths)[1]
+        xs = jnp.asarray(xs)
+        if self._are_symbols(xs):
+            self._check_symbols(xs, lengths)
+        return self.run(xs, lengths)[1]
 
     def encode(self, xs: Array) -> Array:
         """What the core receives: symbols as one-hot vectors, and through depth the stem's output."""
-        xs = jax.nn.one_hot(xs, self.in_features) if jnp.issubdtype(xs.dtype, jnp.integer) else xs
+        if self._are_symbols(xs):
+            xs = jax.nn.one_hot(xs, self.in_features)
         return xs if self.stem is None else tanh(self.stem(xs))
 
     def run(self, xs: Array, lengths: Any, carry: Any = None, remat: bool = False) -> tuple[Any, Array]:
         """The last carry and the outputs."""
         if self.stem is not None:
             return None, self.readout(self.core(self.encode(xs)))
-        symbols = jnp.issubdtype(xs.dtype, jnp.integer)
-        step = _Step(self, feature_axes=0 if symbols else 1)
+        step = _Step(self, feature_axes=0 if self._are_symbols(xs) else 1)
         batch = xs.shape[: xs.ndim - step.num_feature_axes - 1]
         carry = self.first_carry(batch) if carry is None else carry
         (carry, last), ys = unroll(
@@ -98,6 +107,18 @@ class Model(nnx.Module):
 
     def first_carry(self, batch: tuple[int, ...]) -> Any:
         return self.core.initialize_carry((*batch, self.in_features), nnx.Rngs(0))
+
+    def _are_symbols(self, xs: Array) -> bool:
+        return self.symbols and jnp.issubdtype(xs.dtype, jnp.integer)
+
+    def _check_symbols(self, xs: Array, lengths: Any) -> None:
+        """Under `jit` the range is not checked."""
+        if is_traced((xs, lengths)):
+            return
+        live = True if lengths is None else np.arange(xs.shape[-1]) < np.asarray(lengths)[..., None]
+        symbols = np.where(live, xs, 0)
+        if (outside := symbols[(symbols < 0) | (symbols >= self.in_features)]).size:
+            raise ValueError(f"The model knows the symbols 0 … {self.in_features - 1}, but xs holds {outside[0]}.")
 
 
 class _Step(nnx.Module):
@@ -123,12 +144,10 @@ def model_record(
     labels: dict[str, Any], factory: Any, options: Mapping[str, Any], sizes: Mapping[str, Any], weights: Any
 ) -> Record:
     """The weights of all seeds, with what it takes to build their model again."""
-    options = {
-        name: value for name, value in options.items() if name == "use_bias" or not name.endswith(_INITIAL_VALUES)
-    }
-    name = next((name for name, kind in CLASSES.items() if kind is factory), None)
-    stored = {name: value for name, value in options.items() if isinstance(value, str | int | float | None)}
-    summary = {"family": name if len(stored) == len(options) else None, "options": stored, "sizes": dict(sizes)}
+    family = next((name for name, kind in CLASSES.items() if kind is factory), None)
+    stored = {name: value for name, value in options.items() if _fits_json(value)}
+    unstored = sorted(options.keys() - stored.keys() - _INITIAL_VALUES)
+    summary = {"family": family, "options": stored, "unstored": unstored, "sizes": dict(sizes)}
     return Record(
         "model",
         labels,
@@ -159,11 +178,17 @@ def load_model(
     if seed is not None and seed not in run.seeds:
         raise ValueError(f"The run has the seeds {run.seeds}, and not {seed}.")
     (record,), index = found, 0 if seed is None else run.seeds.index(seed)
+    if record["unstored"] and (factory is None or isinstance(factory, type)):
+        raise ValueError(
+            f"A run cannot store the {', '.join(record['unstored'])} that {record['member']} was built with. "
+            "Pass a factory= that supplies it, such as a functools.partial of the class."
+        )
     if factory is None and record["family"] is None:
         raise ValueError(
             f"{record['member']} was built with code of your own. Pass that as factory=, or name it in --members."
         )
-    model = Model(factory or member_class(record["family"]), record["options"], **record["sizes"], rngs=nnx.Rngs(0))
+    options = {name: tuple(value) if isinstance(value, list) else value for name, value in record["options"].items()}
+    model = Model(factory or member_class(record["family"]), options, **record["sizes"], rngs=nnx.Rngs(0))
     weights = nnx.state(model, nnx.Param)
     expected = {_key(path): leaf.shape for path, leaf in jax.tree.leaves_with_path(weights)}
     if expected != (stored := {name: array.shape[1:] for name, array in record.arrays.items()}):
@@ -180,6 +205,13 @@ def run_folder(path: Path) -> Path | None:
     if path.is_dir():
         return path
     return path.parent if path.name == "weights.npz" and (path.parent / "run.json").is_file() else None
+
+
+def _fits_json(value: Any) -> bool:
+    try:
+        return bool(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return False
 
 
 def _key(path: tuple[Any, ...]) -> str:

@@ -94,9 +94,15 @@ def _inside(recipe: Recipe, history: History, labels: dict[str, Any]) -> list[Re
         found.append(records.flow_record(flow, labels | {"train_step": updates}, parameters))
 
     model = with_weights(recipe, jax.tree.map(lambda array: array[0], history.seeds.weights))
-    if isinstance(model.core, Cell):
-        example = trace(model.core, model.encode(records.longest(examples.xs, examples.length)))
+    xs = model.encode(records.longest(examples.xs, examples.length))
+    if isinstance(model.core, Cell) and _follows_rule(model.core, xs):
+        example = trace(model.core, xs)
         found.append(
             records.trace_record(example, jax.tree.leaves(model.core.parts)[0], labels | {"variant": "trained"})
         )
     return found
+
+
+def _follows_rule(cell: Cell, xs: Any) -> bool:
+    with prepare(cell, arguments.through_time(cell, xs[:1], None, None, None, None), None) as setup:
+        return setup.layout.follows_rule

@@ -148,6 +148,7 @@ def recipes(members: Mapping[str, Any], task: Task, settings: Any, notes: list[s
         "hidden": settings.hidden,
         "out_features": task.out_features,
         "every_step": task.every_step,
+        "symbols": outline(task).xs.dtype.kind in "iu",
         "depth": settings.depth,
     }
     stop = (
