@@ -77,7 +77,7 @@ def thousand_steps(results: Results) -> Outcome:
 
 @section.check(13, "table-2")
 def baselines_fail(results: Results) -> Outcome:
-    """RTRL, BPTT and Elman’s rule each fail most trials at a lag of 10."""
+    """RTRL, BPTT and Elman’s rule each fail most trials at a lag of 10, within the paper’s 5 million sequences."""
     groups = results.groups("trial", "method", number=2, lag=10)
     text = ", ".join(f"{method} solves {solved(rows)}" for method, rows in groups.items())
     return all(share(rows) < 0.5 for rows in groups.values()), text
@@ -166,7 +166,7 @@ def beside(results: Results, number: int) -> Iterator[Row]:
 @section.table()
 def why(results: Results) -> Iterator[Row]:
     """Why rows fall short. |c| is the median size of a cell’s state at the end of a sequence: the slope of h is below
-    a tenth of its peak from 3.7 on."""
+    a tenth of its peak from 3.7 on. In Table 2, h is the identity, and a large c saturates the outputs."""
     for number in VARIED:
         for row, change, rows in _changed(results, number):
             yield {
