@@ -200,7 +200,10 @@ def _batched_flows(plans: list[Plan], models: list[list[Any]]) -> list[list[Flow
     if not plans:
         return []
     with jax.enable_x64(plans[0].settings.dtype == "float64"):
-        program = devices.on_each_device(lambda weights, inputs: list(map(over_seeds, plans, models, weights, inputs)))
+        program = devices.on_each_device(
+            lambda weights, inputs: list(map(over_seeds, plans, models, weights, inputs)),
+            brief=all(plan.is_light for plan in plans),
+        )
         weights = devices.spread([devices.stack([nnx.state(model) for model in alike]) for alike in models])
         measured = program(weights, [(plan.subject.xs, plan.subject.lengths) for plan in plans])
         return list(map(devices.gather, measured, map(len, models)))
