@@ -86,10 +86,13 @@ def no_history(results: Results) -> Outcome:
 
 @section.check(12, "changes-temporal-order-a")
 def little_lost(results: Results) -> Outcome:
-    """On each task it needs at most twice the full gradient’s median count of sequences."""
-    counts = {task: tuple(map(needed, pair)) for task, pair in _against_whole(results, "full gradient").items()}
-    text = "; ".join(f"{task}: {count(ours)} against {count(full)}" for task, (ours, full) in counts.items())
-    return all(ours <= 2 * full for ours, full in counts.values()), text
+    """On each task it needs at most twice the full gradient’s median count of sequences, both at the paper’s rate."""
+    pairs = _against_whole(results, "full gradient")
+    text = "; ".join(
+        f"{task}: " + " against ".join(f"{count(needed(rows))} ({solved(rows)} solved)" for rows in pair)
+        for task, pair in pairs.items()
+    )
+    return all(needed(ours) <= 2 * needed(full) for ours, full in pairs.values()), text
 
 
 @section.figure(*TASKS)

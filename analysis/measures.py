@@ -51,5 +51,5 @@ def size(log10: float) -> str:
     return f"{digits}e{math.floor(log10) + int(carry)}".replace("-", "−")
 
 
-def count(value: float | None, infinite: str = "never") -> str:
+def count(value: float | None, infinite: str = "over the budget") -> str:
     return "" if value is None else infinite if math.isinf(value) else f"{value:,.0f}"

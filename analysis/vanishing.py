@@ -140,7 +140,7 @@ def large_bias(results: Results) -> Outcome:
 def c_outlasts_h(results: Results) -> Outcome:
     """At initialisation the horizon from c to c is at least twice that from h to h."""
     c, h = horizon(_bias(results, 1)), horizon(results.select("flow", kind="hidden", variant="default", **TOTAL))
-    return c >= 2 * h, f"{count(c)} against {count(h)} steps"
+    return c >= 2 * h, " against ".join(count(lag, "over 1,000") for lag in (c, h)) + " steps"
 
 
 @section.check(7, "gain")

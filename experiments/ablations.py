@@ -2,7 +2,8 @@
 
 Three of the paper's experiments, with one change at a time. The Reber net has twice the paper's blocks, since the
 paper's own net seldom solves it here. A gate is removed by a bias of 100, which holds it at 1
-and leaves it no gradient. The truncated and the full gradient are also compared in time and memory.
+and leaves it no gradient. The full gradient gets the paper's rates, which were chosen for the truncated rule, and on
+the Reber grammar it updates after each string, not each symbol. The two are also compared in time and memory.
 """
 
 import statistics
