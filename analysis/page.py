@@ -47,10 +47,11 @@ def _verdict(claim: Claim) -> str:
 
 
 def _line(claim: Claim, titles: dict[str, str]) -> str:
-    study = claim.deciding.study
+    check = claim.deciding
     return (
         f'<li><b>{claim.number}</b><div><a href="#claim-{claim.number}">{escape(claim.statement)}</a>'
-        f'<small>{escape(claim.deciding.measured)} · <a href="#{study}">{escape(titles[study])}</a></small></div>'
+        f"<small>“{escape(check.criterion.removesuffix('.'))}” <b>{MARKS[check.passed]}</b>: {escape(check.measured)}"
+        f' · <a href="#{check.study}">{escape(titles[check.study])}</a></small></div>'
         f"{_verdict(claim)}</li>"
     )
 
