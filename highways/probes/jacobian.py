@@ -61,6 +61,7 @@ class Directions:
 
     @property
     def lags(self) -> np.ndarray:
+        """The lags at which the singular values were taken."""
         return self.every * np.arange(self.effective_rank.shape[-1])
 
 

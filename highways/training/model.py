@@ -106,6 +106,7 @@ class Model(nnx.Module):
         return carry, outputs if self.shortcut is None else outputs + self.shortcut(self.encode(xs))
 
     def first_carry(self, batch: tuple[int, ...]) -> Any:
+        """The core's fresh carry, for a batch of this shape."""
         return self.core.initialize_carry((*batch, self.in_features), nnx.Rngs(0))
 
     def _are_symbols(self, xs: Array) -> bool:
