@@ -103,7 +103,7 @@ def trained(results: Results, ax: Axes, stage: str) -> None:
 
 @section.table()
 def networks(results: Results) -> Iterator[Row]:
-    """Medians over seeds. The search gives seed 0’s training loss at the rates 0.0003, 0.001 and 0.003."""
+    """Medians over seeds. The search gives seed 0’s training loss at the rates 3e−5, 1e−4, 3e−4, 1e−3 and 3e−3."""
     for (layers, member), rows in results.groups("trial", "depth", "member").items():
         search = results.select("search", member=member, depth=layers)
         yield {

@@ -1,6 +1,6 @@
 """Does a skip pass the gradient on, and does each further gate help a deep network to train?
 
-Five stacks with about 5,100 weights a layer learn Fashion-MNIST for one epoch. Each gets the same three rates on
+Five stacks with about 5,100 weights a layer learn Fashion-MNIST for one epoch. Each gets the same five rates on
 seed 0, and its best rate by training loss then trains seeds 1 to 3. The training loss is the mean over the epoch's
 last tenth. All weights start orthogonal, which is kind to the plain network. Flow alone is measured to 1,000 layers.
 """
@@ -43,7 +43,7 @@ def parts(quick: bool) -> list[Part]:
             "test_size": 32,
         }
         return [Part("resnet-2", train, tiny, {"kind": "train"})]
-    same = {"rates": (3e-4, 1e-3, 3e-3), "seeds": 3, "batch": 64, "budget": 60_000, "test_size": 1000}
+    same = {"rates": (3e-5, 1e-4, 3e-4, 1e-3, 3e-3), "seeds": 3, "batch": 64, "budget": 60_000, "test_size": 1000}
     return [
         Part("flow", flow, {"members": list(WIDTHS), "depth": 1000, "seeds": 5, "of": "h"}, {"kind": "initial"}),
         *(
