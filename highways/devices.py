@@ -10,6 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 _LESS_OPTIMISED = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+_ONE_THREAD = {"xla_cpu_multi_thread_eigen": False}
 
 
 def stack(trees: list[Any]) -> Any:
@@ -38,18 +39,22 @@ def gather(tree: Any, count: int) -> Any:
     return jax.tree.map(lambda array: np.asarray(array)[:count], tree)
 
 
-def on_each_device(function: Callable[[Any, Any], Any], brief: bool = False) -> Callable[[Any, Any], Any]:
+def on_each_device(
+    function: Callable[[Any, Any], Any], brief: bool = False, small: bool = False
+) -> Callable[[Any, Any], Any]:
     """Compile `function(own, shared)` to run on each device's share of the arrays `own`, which were spread.
 
     A `brief` program runs too briefly to repay a CPU's full optimisation, which is a quarter of its compile time.
+    A `small` one has products that a CPU finishes sooner than it could hand them to a second thread.
     """
     if jax.device_count() > 1:
         seeds = PartitionSpec("seeds")
         function = jax.shard_map(
             function, mesh=_mesh(), in_specs=(seeds, PartitionSpec()), out_specs=seeds, check_vma=False
         )
-    brief &= jax.default_backend() == "cpu" and not jax.config.read("jax_disable_most_optimizations")
-    return jax.jit(function, compiler_options=_LESS_OPTIMISED if brief else None)
+    brief &= not jax.config.read("jax_disable_most_optimizations")
+    options = (_LESS_OPTIMISED if brief else {}) | (_ONE_THREAD if small else {})
+    return jax.jit(function, compiler_options=options if jax.default_backend() == "cpu" else None)
 
 
 def each_seed(function: Callable[[Any], Any], own: Any, together: int) -> Any:

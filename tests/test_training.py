@@ -8,9 +8,11 @@ from conftest import assert_close, assert_decades, normal, scrambled
 from flax import nnx
 
 import highways as hw
+from highways.family.members import CLASSES
 from highways.settings import TrainSettings
 from highways.subjects import named
 from highways.training import descent, loop, online, papers
+from highways.training.model import Model
 from highways.training.recipe import filled_in, recipes
 from highways.training.state import Status, with_weights
 from highways.training.traces import TraceRule
@@ -77,6 +79,19 @@ def test_the_trace_rule_is_autodiff_with_the_feedback_stopped(name, member, sett
         )
         found = jax.jit(lambda: descent.by_traces(recipe, weights, batch, None, recipe.task.losses)[:2])()
         assert_close(found, batch_gradient(recipe, weights, batch, feedback_stopped, recipe.task.losses), 1e-12)
+
+
+def test_symbols_give_the_outputs_and_gradients_of_their_one_hot_vectors(member):
+    sizes = {"in_features": 256, "hidden": 3, "out_features": 2, "every_step": True}
+    graph, weights = nnx.split(Model(CLASSES[member], {}, **sizes, rngs=nnx.Rngs(0)))
+    symbols = np.array([[0, 7, 7, 127], [7, -1, 1, 0]], np.int8)  # -1 is no symbol, and 256 fits no int8
+
+    @jax.jit
+    @jax.value_and_grad
+    def total(weights, xs):
+        return jnp.sin(nnx.merge(graph, weights)(xs, jnp.array([4, 3]))).sum()
+
+    assert_close(total(weights, symbols), total(weights, np.float32(symbols[..., None] == np.arange(256))))
 
 
 def test_the_truncated_gradient_of_a_users_model():

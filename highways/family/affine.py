@@ -63,6 +63,8 @@ class Affine(nnx.Module):
     def from_input(self, x: Array) -> Array:
         """The input's share of all pre-activations, with the bias."""
         share = self._product(x, self.input_kernel)
+        if hasattr(self, "_looked_up"):
+            share = self._looked_up.astype(share.dtype)
         if self.bias is None:
             return share
         bias = self.cast(self.bias[...])
@@ -82,6 +84,13 @@ class Affine(nnx.Module):
         """Transpose the state kernel once for all steps. The probes call this on their own copy of a cell."""
         if self.state_kernel is not None:
             self._transposed = nnx.data(self.cast(self.state_kernel[...]).mT)
+
+    def look_up(self, symbols: Array) -> None:
+        """Take rows of the input kernel for the product with these symbols' one-hot vectors. For one step's copy."""
+        if self.input_kernel is not None:
+            kernel, symbols = self.cast(self.input_kernel[...]), symbols.astype(int)
+            known = (symbols >= 0) & (symbols < len(kernel))  # mode="fill" would do this, but slowly
+            self._looked_up = nnx.data(jnp.take(kernel, symbols, axis=0, mode="clip") * known[..., None])
 
     def split(self, columns: Array) -> dict[str, Array]:
         """Cut the last axis into its units."""

@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from highways import devices
+from highways.records import count_parameters
 from highways.training.checkpoints import Checkpoints
 from highways.training.descent import Descent
 from highways.training.online import Continual, Online
@@ -18,6 +19,7 @@ from highways.training.recipe import Recipe
 from highways.training.state import Seed, Status
 
 CURVES = ("train_loss", "loss", "wrong")
+_SMALL = 500_000  # multiplications in one step of all seeds
 
 
 @dataclass
@@ -82,7 +84,9 @@ def fit(recipe: Recipe, index: int, checkpoints: Checkpoints, progress: Callable
     # Online, one small net alone is a loop that XLA compiles whole, which on a CPU is faster than any batch of them.
     together = 1 if settings.recipe == "paper" and jax.default_backend() == "cpu" else recipe.together
     program = devices.on_each_device(
-        lambda seeds, shared: devices.each_seed(lambda seed: one_round(seed, *shared), seeds, together)
+        lambda seeds, shared: devices.each_seed(lambda seed: one_round(seed, *shared), seeds, together),
+        small=settings.recipe == "default"
+        and settings.seeds * settings.batch * count_parameters(recipe.sample) < _SMALL,
     )
     history = History(
         devices.stack([first_state(recipe, learner, settings.seed + i) for i in range(settings.seeds)]), [], [], {}

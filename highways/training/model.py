@@ -132,7 +132,12 @@ class _Step(nnx.Module):
         self.model, self.num_feature_axes = model, feature_axes
 
     def __call__(self, carry: Any, x: Array) -> tuple[Any, Any]:
-        new, y = self.model.core(carry[0], self.model.encode(x))
+        core = self.model.core
+        # The family reads its input through one product. On a GPU a look-up's gradient would add in no fixed order.
+        if not self.num_feature_axes and type(core) in CLASSES.values() and jax.default_backend() == "cpu":
+            core = nnx.clone(core)
+            core.affine.look_up(x)
+        new, y = core(carry[0], self.model.encode(x))
         return ((new, None), y) if self.model.every_step else ((new, y), None)
 
     def initialize_carry(self, input_shape: tuple[int, ...], rngs: Any = None) -> Any:
