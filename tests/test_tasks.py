@@ -214,3 +214,18 @@ def test_bad_input_is_refused_before_anything_is_written(command, flags, message
     np.savez("unequal.npz", xs=normal(5, 3, 1), targets=np.arange(4))
     assert message in command(f"train --task {flags}", fails=True)
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("xs", "target", "length", "message"),
+    [
+        ([1, 3, 0], 0, 3, "symbols of task must be in 0 … 2, but it drew 3"),
+        ([1, 2, 3], -1, 2, "classes of task must be in 0 … 1, but it drew -1"),  # the 3 is padding
+        ([1, 2, 0], 0, 4, "lengths of task must be in 0 … 3, but it drew 4"),
+    ],
+)
+def test_a_users_task_out_of_its_own_range_is_refused(xs, target, length, message):
+    example = hw.Example(*map(np.int32, (xs, target, length)))
+    task = hw.Task(sample=lambda key: example, in_features=3, out_features=2, loss="classes", baseline=0.7, lag=3)
+    with pytest.raises(ValueError, match=message):
+        hw.make_task(task)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
 from highways.tasks import data, reals, reber, symbols
@@ -66,6 +67,8 @@ def make_task(task: str | Task | Callable[..., Task], **options: Any) -> Task:
         made, name=made.name or name, sample=made.sample if isinstance(made.sample, Partial) else Partial(made.sample)
     )
     _check(made)
+    if not isinstance(task, str):
+        _check_ranges(made)
     return made
 
 
@@ -96,3 +99,19 @@ def _check(task: Task) -> None:
             f"{'integer' if task.loss == 'classes' else 'real'} "
             f"targets of shape {wanted}, but has {xs.shape} and {targets.dtype} {targets.shape}."
         )
+
+
+def _check_ranges(task: Task) -> None:
+    """On a few examples. In training a symbol out of range would read as no input, and the class -1 as the last."""
+    drawn = jax.device_get(jax.jit(lambda task: task.draw(jax.random.key(0), 32)[0])(task))
+    steps = drawn.xs.shape[1]
+    lengths = np.full(len(drawn.xs), steps) if drawn.length is None else drawn.length
+    live = np.arange(steps) < lengths[:, None]
+    found = {"lengths": (lengths, steps + 1)}
+    if drawn.xs.dtype.kind in "iu":
+        found["symbols"] = drawn.xs[live], task.in_features
+    if task.loss == "classes":
+        found["classes"] = drawn.targets[live] if task.every_step else drawn.targets, task.out_features
+    for name, (values, count) in found.items():
+        if (outside := values[(values < 0) | (values >= count)]).size:
+            raise ValueError(f"The {name} of {task.name} must be in 0 … {count - 1}, but it drew {outside[0]}.")
