@@ -1,3 +1,5 @@
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -17,11 +19,11 @@ def x64():
         yield
 
 
-# The quick run takes one member of each build, and `-m slow` the rest.
-QUICK = ("highway-scalar", "lstm-1997", "lstm-peephole", "gru")
+# One member of each build, or with HIGHWAYS_OTHER_MEMBERS=1 the rest. CI takes one set on each version of Python.
+SAMPLE = ("highway-scalar", "lstm-1997", "lstm-peephole", "gru")
 
 
-@pytest.fixture(params=[pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in hw.MEMBERS])
+@pytest.fixture(params=[name for name in hw.MEMBERS if (name in SAMPLE) != ("HIGHWAYS_OTHER_MEMBERS" in os.environ)])
 def member(request):
     return request.param
 

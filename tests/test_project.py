@@ -49,6 +49,7 @@ def test_imports_run_one_way(package):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("member", hw.MEMBERS)
 def test_export_for_cuda_and_tpu(member):
     nets = random_cell(member), nnx.eval_shape(lambda: hw.make_stack(member, 3, 2, rngs=nnx.Rngs(0)))
     weights, structure = jax.tree.flatten(nets)
