@@ -19,11 +19,12 @@ def x64():
         yield
 
 
-# One member of each build, or with HIGHWAYS_OTHER_MEMBERS=1 the rest. CI takes one set on each version of Python.
+# Tests take one member of each build, or with HIGHWAYS_OTHER_CASES=1 the rest. CI runs one set on each Python.
+OTHER_CASES = "HIGHWAYS_OTHER_CASES" in os.environ
 SAMPLE = ("highway-scalar", "lstm-1997", "lstm-peephole", "gru")
 
 
-@pytest.fixture(params=[name for name in hw.MEMBERS if (name in SAMPLE) != ("HIGHWAYS_OTHER_MEMBERS" in os.environ)])
+@pytest.fixture(params=[name for name in hw.MEMBERS if (name in SAMPLE) != OTHER_CASES])
 def member(request):
     return request.param
 

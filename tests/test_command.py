@@ -41,6 +41,7 @@ def test_a_run_with_every_figure_and_its_redrawing(command):
     assert before == {name: Path(f"runs/flow/{name}.png").read_bytes() for name in names}
 
 
+@pytest.mark.slow
 def test_a_users_file_and_a_sweep(command, no_figures):
     Path("cells.py").write_text(
         "import highways as hw\n"

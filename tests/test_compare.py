@@ -23,6 +23,7 @@ def run():
     return hw.compare({"lstm": "lstm", ODD_NAME: flax_gru}, XS, lengths=LENGTHS, hidden=4, seeds=3, seed=5)
 
 
+@pytest.mark.slow
 def test_each_seed_is_the_model_that_a_user_would_build(run):
     lstm = hw.LSTMCell(2, 4, keep_bias=np.log(12), write_bias=-np.log(12), rngs=nnx.Rngs(6))
     for member, variant, cell in (

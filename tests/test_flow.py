@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from conftest import assert_close, assert_decades, normal, random_cell, scrambled
+from conftest import OTHER_CASES, assert_close, assert_decades, normal, random_cell, scrambled
 from flax import nnx
 
 import highways as hw
@@ -20,7 +20,7 @@ def linear_cell(gain, width=4):
     return hw.RNNCell(1, width, activation="identity", gain=gain, rngs=nnx.Rngs(0))
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 10)) for seed in range(20)])
+@pytest.mark.parametrize("seed", range(10, 20) if OTHER_CASES else range(10))
 def test_drawn_members_sizes_and_blocks_agree_with_the_reference(seed):
     random, member = np.random.default_rng(seed), hw.MEMBERS[seed % 10]
     features, hidden, steps = map(int, random.integers([1, 1, 5], [5, 7, 40]))

@@ -145,6 +145,7 @@ def test_connections_follow_the_rule(kind):
         (lambda rngs: nnx.MultiHeadAttention(1, 2, decode=False, rngs=rngs), (3, 2)),
     ],
 )
+@pytest.mark.slow
 def test_depth_flow_measures_a_stack_around_any_module(make, shape):
     net = hw.Stack(
         lambda rngs: hw.Connection("highway", make(rngs), 2, num_feature_axes=len(shape), rngs=rngs),

@@ -92,6 +92,7 @@ def test_a_dropped_direction_that_returns_along_the_axes_is_right():
 @pytest.mark.parametrize(
     ("width", "method", "seed"), [(2, "exact", 0), (3, "jacfwd", 1), (8, "exact", 2), (32, "exact", 3), (96, "auto", 4)]
 )
+@pytest.mark.slow
 def test_rotated_it_is_flagged_from_about_where_it_goes_wrong_and_float64_is_right(width, method, seed):
     rotation = np.linalg.qr(normal(width, width, seed=seed, dtype=np.float64))[0]
     step, gains, expected = returning_direction(width, 1e-9, 200, rotation)
@@ -130,6 +131,7 @@ def test_no_depth_of_cancellation_gives_a_wrong_value_that_is_resolved(width):
         pytest.param(2, "lstm-peephole", {"of": "c", "wrt": None, "norm": "frobenius"}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_auto_drops_rank_and_agrees_with_float64_over_the_same_states(seed, name, block, monkeypatch):
     kept, shrink = [], low_rank._shrink
     monkeypatch.setattr(low_rank, "_shrink", lambda *arguments: kept.append(shrink(*arguments)) or kept[-1])

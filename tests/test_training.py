@@ -210,6 +210,7 @@ def test_a_stream_of_2000_ends_at_its_first_error(monkeypatch):
     assert learner._stream(stubborn, recipe.task, jax.random.key(0), None)[1::2] == (96, True)
 
 
+@slow
 def test_the_command_trains_and_its_weights_load_and_are_measured(command):
     out = command(
         "train --task distractor --lag 10 --symbols 4 --members lstm-no-forget --seeds 2 --check-every 160 --out run"

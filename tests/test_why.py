@@ -81,6 +81,7 @@ def test_loss_flow_has_the_range_of_the_sweep(gain):
 
 
 @pytest.mark.parametrize("name", ["gru", "lstm-peephole"])
+@pytest.mark.slow
 def test_weight_shares_sum_to_the_gradient(name):
     cell, xs, lengths = random_cell(name), normal(2, 6, 3), np.array([6, 4])
     flow, shares = hw.weight_shares(cell, xs, lambda hs: hs[-1].sum() + hs[2, 0], lengths=lengths)
