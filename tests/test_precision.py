@@ -127,8 +127,8 @@ def test_no_depth_of_cancellation_gives_a_wrong_value_that_is_resolved(width):
     ("seed", "name", "block"),
     [
         (0, "lstm", {"of": "h", "wrt": "h"}),
-        pytest.param(1, "gru", {"norm": "spectral"}, marks=pytest.mark.slow),
-        pytest.param(2, "lstm-peephole", {"of": "c", "wrt": None, "norm": "frobenius"}, marks=pytest.mark.slow),
+        (1, "gru", {"norm": "spectral"}),
+        (2, "lstm-peephole", {"of": "c", "wrt": None, "norm": "frobenius"}),
     ],
 )
 @pytest.mark.slow
