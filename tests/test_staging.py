@@ -10,7 +10,8 @@ from conftest import assert_close, assert_decades, normal, random_cell
 from flax import nnx
 
 import highways as hw
-from highways.probes._engine.linear import Pullback
+from highways.probes._engine import flows
+from highways.probes._engine.folded import Folded
 
 XS = normal(3, 1)
 
@@ -133,20 +134,27 @@ def test_every_product_of_a_probe_and_of_its_gradient_has_the_highest_precision(
         assert not [line for line in products if "HIGHEST" not in line]
 
 
+@pytest.mark.parametrize("stored", [True, False], ids=["stored", "inline"])
 @pytest.mark.parametrize("name", ["lstm", "gru", "highway", "lstm-peephole", "flax"])
-def test_folding_the_gates_gives_what_the_general_sweep_gives(name, monkeypatch):
+def test_folding_the_gates_gives_what_the_general_sweep_gives(name, stored, monkeypatch):
     cell = (
         nnx.OptimizedLSTMCell(3, 64, rngs=nnx.Rngs(0))
         if name == "flax"
         else hw.make_cell(name, 3, 64, rngs=nnx.Rngs(0))
     )
-    folded, fold = [], Pullback.folded
-    monkeypatch.setattr(Pullback, "folded", lambda *arguments: folded.append(name) or fold(*arguments))
+    if not stored:
+        monkeypatch.setattr(flows, "_MOST_STORED", 0)
     options = {"xs": normal(21, 3), "mask": np.arange(21) != 5, "resets": np.arange(21) == 2}
-    general = hw.gradient_flow(cell, method="exact", **options)
-    assert not folded
-    assert_decades(hw.gradient_flow(cell, **options).log10_norm, general.log10_norm, 1e-5)
-    assert folded
+    general, folded = (hw.gradient_flow(cell, method=method, **options) for method in ("exact", "auto"))
+    assert_decades(folded.log10_norm, general.log10_norm, 1e-5)
+
+    # With a wrong fold only `auto` goes wrong, so the two did take different roads. A new length compiles anew.
+    fold = Folded.folded
+    monkeypatch.setattr(Folded, "folded", lambda *arguments: [2 * leaf for leaf in fold(*arguments)])
+    xs = normal(2, 3) if name == "gru" else None
+    if xs is not None:
+        general, doubled = (hw.gradient_flow(cell, xs, method=method).log10_norm for method in ("exact", "auto"))
+        assert_decades(doubled - general, np.log10([1, 2, 4]), 1e-5)
 
 
 def test_one_sweep_for_several_blocks_gives_each_its_own_flow():

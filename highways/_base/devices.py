@@ -16,6 +16,7 @@ from highways._base.trees import is_traced
 _LESS_OPTIMISED = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 _ONE_THREAD = {"xla_cpu_multi_thread_eigen": False}
+_UNSPLIT = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 def stack(trees: list[Any]) -> Any:
@@ -62,7 +63,7 @@ def on_each_device(
     return jax.jit(function, compiler_options=options if (backend or jax.default_backend()) == "cpu" else None)
 
 
-def quickly_compiled(function: Callable[..., Any], static_argnums: Any) -> Callable[..., Any]:
+def quickly_compiled(function: Callable[..., Any], static_argnums: Any = ()) -> Callable[..., Any]:
     """`jax.jit`, without the optimisations that take a CPU's compiler a fifth of its time and gain a sweep nothing.
 
     A call with `small=True` runs on one thread, which finishes small arrays as soon as two and leaves a core free.
@@ -74,23 +75,44 @@ def quickly_compiled(function: Callable[..., Any], static_argnums: Any) -> Calla
 
     def call(*arguments: Any, small: bool = False) -> Any:
         # Only the outermost `jit` takes options.
-        if is_traced((arguments, jnp.zeros(()))) or jax.default_backend() != "cpu":
+        if is_traced(jnp.zeros(())) or jax.default_backend() != "cpu":
             return compiled()(*arguments)
-        options = {} if jax.config.values["jax_disable_most_optimizations"] else _LESS_OPTIMISED | _WIDE_VECTORS
-        return compiled(*options.items(), *(_no_thread_pool() if small else ()))(*arguments)
+        options = _LESS_OPTIMISED | _WIDE_VECTORS | _if_known("xla_cpu_use_fusion_emitters", False)
+        options = {} if jax.config.values["jax_disable_most_optimizations"] else options
+        if small:
+            options |= _ONE_THREAD | _UNSPLIT | _if_known("xla_cpu_experimental_ynn_fusion_type", "")
+        return compiled(*options.items())(*arguments)
 
     return call
 
 
 @functools.cache
-def _no_thread_pool() -> tuple[tuple[str, Any], ...]:
-    """XLA's experimental options come and go, so this one is tried first."""
-    options = _ONE_THREAD | {"xla_cpu_experimental_ynn_fusion_type": ""}
+def _if_known(option: str, value: Any) -> dict[str, Any]:
+    """XLA's options come and go, so this one is tried first."""
     try:
-        jax.jit(lambda: None, compiler_options=options)()
+        jax.jit(lambda: None, compiler_options={option: value})()
     except jax.errors.JaxRuntimeError:
-        return tuple(_ONE_THREAD.items())
-    return tuple(options.items())
+        return {}
+    return {option: value}
+
+
+def computed_once(tree: Any) -> Any:
+    """Keep a CPU's compiler from repeating the work for these arrays inside each kernel that reads them."""
+    return jax.lax.optimization_barrier(tree) if jax.default_backend() == "cpu" else tree
+
+
+def over_rows(combine: Callable[[Any, Any], Any], array: jax.Array, each: Callable[[Any], Any]) -> jax.Array:
+    """`each(array)` with fewer entries on axis 1, which are combined in bundles. A reduction must finish the work.
+
+    A CPU reduces over such an axis one number at a time, but combines slices by whole vectors.
+    """
+    groups, count, size = array.shape
+    ways = count if count <= 32 else max(n for n in range(1, 9) if count % n == 0)
+    if ways <= 1 or jax.default_backend() != "cpu":
+        return each(array)
+    slices = jax.lax.split(array.reshape(groups, count // ways, ways, size), [1] * ways, axis=2)
+    fewer = functools.reduce(combine, [each(jax.lax.squeeze(part, [2])) for part in slices])
+    return over_rows(combine, computed_once(fewer), lambda rows: rows)
 
 
 def each_seed(function: Callable[[Any], Any], rows: Any, together: int) -> Any:

@@ -29,7 +29,7 @@ def on_one_cpu() -> bool:
 def measure(plan: Plan) -> tuple[list[Record], list[str]]:
     """The records, and a note for each further measurement that this model does not allow."""
     subject, settings, seeds = plan.subject, plan.settings, len(plan.subject.seeds)
-    models = [build(seed) for build in subject.variants.values() for seed in subject.seeds]
+    models = subject.models()
     measured: Any
     if plan.gained is not None:
         first = list(subject.variants).index(plan.gained) * seeds
@@ -69,7 +69,8 @@ def measure(plan: Plan) -> tuple[list[Record], list[str]]:
 def _with_gain(stack: Any, gain: float) -> Any:
     """The stack that the option `gain` would have built. Only weights change, so nothing is compiled again."""
     scaled = nnx.clone(stack)
-    scaled.layers.affine.state_kernel[...] *= gain
+    kernel = scaled.layers.affine.state_kernel
+    kernel.set_value(np.asarray(kernel.get_value()) * np.asarray(gain, kernel.dtype))
     return scaled
 
 

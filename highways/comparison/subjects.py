@@ -13,6 +13,7 @@ from flax import nnx
 
 from highways._base.protocols import RecurrentCell, is_layer_list
 from highways._base.sequences import Steps, check_steps
+from highways._base.staging import is_sealed
 from highways._base.trees import count_parameters
 from highways.comparison.inputs import Inputs, examples, noise
 from highways.family.cell import Cell
@@ -34,6 +35,7 @@ class Subject:
       variants: for each variant, a function from a seed to the model.
       seeds: a model that is already built has one.
       sample: the first variant, perhaps as shapes alone.
+      follows_seed: whether the weights are known to depend on the seed and the options alone.
     """
 
     labels: dict[str, Any]
@@ -42,6 +44,17 @@ class Subject:
     seeds: Sequence[int]
     sample: Any
     inputs: Inputs
+    follows_seed: bool = False
+
+    def models(self) -> list[Any]:
+        """For each variant, the model of each seed."""
+        if list(self.variants) != ["default", "long-memory"] or not self.follows_seed:
+            return [build(seed) for build in self.variants.values() for seed in self.seeds]
+        # The two draw the same weights, and long-memory then sets some biases, to the same values for every seed.
+        defaults = list(map(self.variants["default"], self.seeds))
+        before, after = jax.device_get((defaults[0], self.variants["long-memory"](self.seeds[0])))
+        changed = jax.tree.map(np.not_equal, before, after)
+        return defaults + [jax.tree.map(np.where, changed, after, model) for model in defaults]
 
     @property
     def weight_bytes(self) -> int:
@@ -85,7 +98,8 @@ def subjects(
             labels = {"member": label} | dict(zip(["option"], first_swept.keys() & taken[label], strict=False))
             inputs = through_time if axis == "time" else _noise((settings.hidden,), settings)
             seeds = range(settings.seed, settings.seed + settings.seeds)
-            found.append(Subject(labels, axis, dict(variants), seeds, sample, inputs))
+            ours = is_sealed(sample) and not any(map(callable, settings.options.values()))
+            found.append(Subject(labels, axis, dict(variants), seeds, sample, inputs, follows_seed=ours))
     return found
 
 

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from highways._base.devices import quickly_compiled
+
 Shape = tuple[int, ...]
 Initializer = str | tuple[float, float] | Callable[..., Array]
 Bias = float | Sequence[float] | Array | None
@@ -22,7 +24,7 @@ NAMED: dict[str, Callable[[Array, Shape, Any], Array]] = {
 }
 
 
-@partial(jax.jit, static_argnums=(0, 2, 3))
+@partial(quickly_compiled, static_argnums=(0, 2, 3))
 def _draw_named(name: str, key: Array, shape: Shape, dtype: Any) -> Array:
     return NAMED[name](key, shape, dtype)
 

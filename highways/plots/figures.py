@@ -28,6 +28,7 @@ _MODEL = ("member", "layer", "direction")
 _OVERVIEW, _LARGE, _MEDIUM, _SMALL = (5.0, 3.7), (4.6, 3.4), (3.5, 2.8), (2.7, 2.4)  # inches
 # Inches to the left of, right of, below and above a panel. To measure them takes half the time of a large figure.
 _MARGINS = {"flow": (0.75, 0.22, 0.5, 0.3), "paths": (0.72, 0.22, 0.5, 0.45), "gates": (0.5, 0.7, 0.45, 0.3)}
+_BELOW_TICKS = 0.28  # inches from such a panel to its x label
 _SETTINGS: dict[Any, Any] = {"font.size": 9, "pdf.fonttype": 42, "text.usetex": False}
 _FORMATS: dict[str, dict[str, Any]] = {
     "png": {"dpi": "figure", "metadata": {"Source": FIGURE_MARK}, "pil_kwargs": {"compress_level": 3}},
@@ -90,7 +91,9 @@ def _layouts(run: Run) -> Iterator[tuple[str, list[Panel], int, tuple[float, flo
         paths = each(plot_paths, "flow", _MODEL, axis=axis, path="highway")
         yield f"paths_{axis}", paths, 5, _SMALL if len(paths) > 2 else _LARGE
 
-    three = partial(plot_gates, gate="keep"), partial(plot_gates, gate="write"), plot_states
+    gates = [record[gate] for record in run.select("trace") for gate in ("keep", "write")]
+    one_bar = not any((gate > 1).any() for gate in gates)  # then both gates have the scale from 0 to 1
+    three = partial(plot_gates, gate="keep", legend=not one_bar), partial(plot_gates, gate="write"), plot_states
     maps = [panel for member in zip(*(each(plot, "trace", _MODEL) for plot in three), strict=True) for panel in member]
     yield "gates", maps, 3 if len(maps) <= 15 else 6, (2.9, 1.7)
 
@@ -152,5 +155,16 @@ def _grid(panels: list[Panel], columns: int, size: tuple[float, float], margins:
         corner = column * size[0] + left, (rows - 1 - row) * size[1] + bottom
         inches = *corner, size[0] - left - right, size[1] - bottom - top
         ax.set_position(inches / np.tile(figure.get_size_inches(), 2))
+        ax.xaxis.set_label_coords(0.5, -_BELOW_TICKS / inches[3])
+    _hide_repeated_axes([ax for ax in drawn if ax.images and margins], columns)
     figure.set_layout_engine(None)  # laid out once, for both formats
     return figure
+
+
+def _hide_repeated_axes(maps: list[Any], columns: int) -> None:
+    """A heat map needs no x axis if the one below has the same, and no y axis if the one to its left has."""
+    for index, ax in enumerate(maps):
+        if index + columns < len(maps) and maps[index + columns].get_xlim() == ax.get_xlim():
+            ax.xaxis.set_visible(False)
+        if index % columns and maps[index - 1].get_ylim() == ax.get_ylim():
+            ax.yaxis.set_visible(False)

@@ -113,7 +113,9 @@ def _heat_map(ax: Axes, record: Record, values: np.ndarray, what: str, legend: L
     }
     image = ax.imshow(np.ma.masked_invalid(values[even].T), **place | look)
     if legend:
-        ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.04, 1))).ax.locator_params(nbins=2)
+        bar = ax.figure.colorbar(image, cax=ax.inset_axes((1.03, 0, 0.04, 1)))
+        bar.ax.locator_params(nbins=2)
+        bar.ax.xaxis.set_visible(False)
     ax.locator_params(integer=True, nbins=3)
     ax.set(xlabel="step t", ylabel="unit")
     return style.finish(ax, ": ".join(filter(None, (style.name(record), what))), legend=False)

@@ -1,5 +1,6 @@
 """Paths that keep each unit apart, whose flow is a product of numbers: for a member's highway, of its keep gates."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import chex
@@ -9,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from highways.probes._engine import scale
+from highways.probes._engine.doubt import Sized
 from highways.probes._engine.linear import Linear, Pullback
 from highways.probes._engine.parts import unflatten
 from highways.results.summaries import Cause
@@ -66,10 +68,25 @@ class Product(NamedTuple):
         return squares.max(axis=1) if norm == "spectral" else (entries * squares).sum(axis=1), top
 
 
-def size_and_cause(squares: Array, exponent: Array, lossy: Array) -> tuple[Array, Array]:
-    """From `Product.squared_norm` at each lag. Where the bound is higher, a keep underflowed or its terms cancelled."""
-    value, most = scale.log10(squares, exponent, power=0.5).T
-    return value, jnp.where(most <= value + 1e-3, Cause.NONE, jnp.where(lossy, Cause.UNDERFLOW, Cause.ROUNDING))
+class Measure(NamedTuple):
+    """How to measure a product of keeps. `leaves` has each leaf's number of units, and whether they are complex."""
+
+    leaves: tuple[tuple[int, bool], ...]
+    norm: str
+    dtype: str
+    arithmetic: str
+
+    def of(self, backward: Callable[..., Any], any_lossy: Array) -> Sized:
+        """`backward(body, first)` scans `body(carry, lag, keep, lossy)` over the lags."""
+
+        def multiply(product: Product, lag: Array, keep: Keep, lossy: Array) -> tuple[Product, tuple[Array, Array]]:
+            return product.times(keep, lossy, self.arithmetic), product.squared_norm(self.norm, entries)
+
+        entries = np.concatenate([np.full(units, 1 + is_complex, self.dtype) for units, is_complex in self.leaves])
+        value, most = scale.log10(*backward(multiply, Product.one(len(entries), self.dtype)), power=0.5).T
+        # Where the bound is higher, a keep underflowed or its terms cancelled.
+        cause = jnp.where(most <= value + 1e-3, Cause.NONE, jnp.where(any_lossy, Cause.UNDERFLOW, Cause.ROUNDING))
+        return Sized(value, cause.astype(jnp.int8))
 
 
 def factors(pullback: Pullback) -> list[Array]:

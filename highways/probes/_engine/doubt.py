@@ -25,6 +25,15 @@ class PrecisionWarning(UserWarning):
     """
 
 
+class Sized(NamedTuple):
+    """log₁₀ sizes with the `Cause` of doubt that a sweep found, before those of the forward pass are added."""
+
+    size: Array
+    cause: Array
+    low: Array | None = None
+    high: Array | None = None
+
+
 class Measured(NamedTuple):
     """Sizes, mostly as log₁₀, and for each the `Cause` of doubt. `low` and `high` are the interval of an estimate."""
 

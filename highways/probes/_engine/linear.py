@@ -14,13 +14,11 @@ from highways._base import rewrite
 from highways._base.graphs import Equation, Node, Rule, trace
 from highways._base.trees import Tree
 from highways.probes._engine import structure
+from highways.probes._engine.folded import MOST_SLABS, Flags, Folded, Rows
 from highways.probes._engine.parts import Block, Layout, from_row, to_row
 
-Rows = list[Array]
-"""Rows of a matrix, as one array (…, size of the leaf) for each leaf of a state."""
-
-Flags = Array | np.ndarray
 _LONG_ROW = 2**18  # entries
+_FEWEST_TO_FOLD = 32, 96  # rows, for a narrow state and for a wide one, whose weights lie outside the cache
 
 
 class Linear:
@@ -112,21 +110,28 @@ class Linear:
         return any(not gated.isdisjoint(equation.inputs) for equation in equations)
 
     @functools.cached_property
-    def foldable(self) -> list[Equation]:
-        """The products that read several blocks, such as an LSTM's gates, each a unit-by-unit function of the rows."""
-        units = self.after.leaves[0].size
-        if any(leaf.is_complex or leaf.size != units for leaf in self.after.leaves):
-            return []
-        aligned = structure.unit_by_unit(self.equations, self.sources, self.on_path, units)
-        return [
-            equation
-            for equation in self.equations
-            if equation.name == "dot_general"
-            and (operand := equation.inputs[0]) in aligned
-            and (operand.aval.ndim, equation.inputs[1].aval.ndim) == (1, 2)
-            and operand.aval.size > units * len(self.sources)
-            and not equation.params["dimension_numbers"][1][0]
-        ]
+    def product(self) -> Equation | None:
+        """The one matrix product of a step that has the form of `Folded`, or None."""
+        products, units = [e for e in self.equations if e.name == "dot_general"], self.after.leaves[0].size
+        if len(products) != 1 or self.before != self.after or not 0 < self.after.size() <= MOST_SLABS * units:
+            return None
+        if any(leaf.is_complex or not leaf.size or leaf.size % units for leaf in self.after.leaves):
+            return None
+        (product,) = products
+        (slopes, kernel), (_, (batch_axes, _)) = product.inputs, product.params["dimension_numbers"]
+        before, after = self.graph.dependents(self.sources, product.outputs), self.graph.dependents(product.outputs)
+        fits = slopes in before and (slopes.aval.ndim, kernel.aval.ndim) == (1, 2) and not batch_axes
+        apart = structure.unit_by_unit(self.equations, self.sources, before, units)
+        read = {node for equation in self.equations for node in equation.inputs} | {*self.graph.outputs}
+        fits &= before & read <= apart and {*self.graph.outputs} <= self.on_path
+        return product if fits and structure.adds_nothing_up(self.equations, after) else None
+
+    def kernels_read(self, leaves: slice) -> bool:
+        """Whether the kernels of `Folded` depend on some leaves of the moment, such as a layer's weights or a reset."""
+        assert self.product is not None
+        after = self.graph.dependents(self.product.outputs)
+        read = {self.product.inputs[1], *(node for e in self.equations if after & {*e.inputs} for node in e.inputs)}
+        return not self.graph.dependents(self._moment[leaves]).isdisjoint(read - self.on_path)
 
 
 class Pullback(NamedTuple):
@@ -137,6 +142,9 @@ class Pullback(NamedTuple):
 
     linear: Linear
     values: dict[Node, Array]
+
+    def reaches(self, route: str) -> list[list[bool]]:
+        return self.linear.reaches(route)
 
     def total(self, rows: Rows, gauge: Flags) -> Rows:
         return _each_row(lambda row, gauge: self._run(row, self._gauging(gauge)), rows, gauge)
@@ -155,10 +163,7 @@ class Pullback(NamedTuple):
             return self._run(row, self._gauging(gauge, without_detours), cut)
 
         sources = self.linear.sources if leaf is None else self.linear.sources[leaf : leaf + 1]
-        reached = self.linear.graph.dependents(sources, self.linear.detours)
-        read = [node for equation in self.linear.equations for node in equation.inputs] + self.linear.graph.outputs
-        unreached = self.linear.on_path - reached
-        cut = {node: jnp.zeros(node.aval.shape, node.aval.dtype) for node in read if node in unreached}
+        cut = self._zeros_beside(self.linear.graph.dependents(sources, self.linear.detours))
         return _each_row(pull, rows, gauge)
 
     def split(self, rows: Rows, gauge: Flags) -> tuple[Rows, Rows]:
@@ -179,34 +184,57 @@ class Pullback(NamedTuple):
         pairs = _each_row(pull, rows, gauge)
         return [leaf[:, 0] for leaf in pairs], [leaf[:, 1] for leaf in pairs]
 
+    def should_fold(self, rows: int) -> bool:
+        """Whether `folded` is faster than `total` for so many rows."""
+        product, layout = self.linear.product, self.linear.after
+        enough = rows >= np.clip(layout.leaves[0].size, *_FEWEST_TO_FOLD)
+        return enough and product is not None and product.inputs[0].aval.size > layout.size()
+
     def folded(self, rows: Rows) -> Rows:
-        """`total`, with the blocks of each foldable product summed into one matrix for each leaf before it is used.
+        return self.factors().folded(rows)
 
-        That takes an LSTM from four products of a row with an n × n matrix to two, and a GRU from three to one.
-        """
-        linear, units = self.linear, rows[0].shape[-1]
-        matrices: dict[Node, list[Array]] = {}
-        for leaf in range(len(rows)):
-            ones = [jnp.full(node.aval.shape, i == leaf, node.aval.dtype) for i, node in enumerate(linear.sources)]
-            given = self.values | dict(zip(linear.sources, ones, strict=True))
-            for equation in linear.foldable:
-                slopes, kernel = linear.graph.evaluate(equation.inputs, given)
-                kernel = kernel.T if equation.params["dimension_numbers"][0][1][0] else kernel
-                blocks = [slopes[i : i + units, None] * kernel[i : i + units] for i in range(0, len(kernel), units)]
-                matrices.setdefault(equation.outputs[0], []).append(sum(blocks[1:], blocks[0]))
+    def factors(self) -> Folded:
+        """The step must have a `product`. Its factors are what a row of ones in each slab turns into."""
+        linear, product, graph = self.linear, self.linear.product, self.linear.graph
+        assert product is not None
+        sizes, units = [leaf.size for leaf in linear.after.leaves], linear.after.leaves[0].size
+        before, after = graph.dependents(linear.sources, product.outputs), graph.dependents(product.outputs)
 
-        def pull(row: Rows) -> Rows:
-            products = {node: functools.reduce(jnp.add, map(jnp.matmul, row, each)) for node, each in matrices.items()}
-            return self._run(row, Equation.bind, products)
+        def of_ones(row: Rows, gauge: Flags) -> list[Array]:
+            given = self.values | self._zeros_beside(before) | self._sources(row)
+            found = graph.evaluate([product.inputs[0], *graph.outputs], given, self._gauging(gauge))
+            return [factor.reshape(-1, units) for factor in found]
 
-        return jax.vmap(pull)(rows)
+        def onward(row: Array) -> Rows:
+            given = self.values | self._zeros_beside(after) | {product.outputs[0]: row}
+            return list(map(jnp.ravel, graph.evaluate(graph.outputs, given)))
+
+        ones = np.repeat(np.eye(sum(sizes) // units, dtype=linear.sources[0].aval.dtype), units, axis=1)
+        each_slab = functools.partial(jax.vmap(of_ones, in_axes=(0, None)), np.split(ones, np.cumsum(sizes)[:-1], 1))
+        slopes, *direct = jax.vmap(each_slab)(np.array([False, True]))
+        (kernel,) = graph.evaluate(product.inputs[1:], self.values)
+        kernels = jax.vmap(onward)(kernel.T if product.params["dimension_numbers"][0][1][0] else kernel)
+        return Folded(
+            [factor if node in before else None for node, factor in zip(graph.outputs, direct, strict=True)],
+            slopes,
+            [
+                k.reshape(-1, units, k.shape[1]) if node in after else None
+                for node, k in zip(graph.outputs, kernels, strict=True)
+            ],
+        )
+
+    def _sources(self, row: Rows) -> dict[Node, Array]:
+        return {node: from_row(part, node.aval) for node, part in zip(self.linear.sources, row, strict=True)}
+
+    def _zeros_beside(self, reached: set[Node]) -> dict[Node, Array]:
+        """Zeros for the cotangents that were not `reached`, so that nothing is computed for them."""
+        read = [node for equation in self.linear.equations for node in equation.inputs] + self.linear.graph.outputs
+        unreached = self.linear.on_path - reached
+        return {node: np.zeros(node.aval.shape, node.aval.dtype) for node in read if node in unreached}
 
     def _run(self, row: Rows, rule: Rule, given: dict[Node, Array] | None = None) -> Rows:
-        linear = self.linear
-        sources = {node: from_row(part, node.aval) for node, part in zip(linear.sources, row, strict=True)}
-        return list(
-            map(to_row, linear.graph.evaluate(linear.graph.outputs, self.values | sources | (given or {}), rule))
-        )
+        graph = self.linear.graph
+        return list(map(to_row, graph.evaluate(graph.outputs, self.values | self._sources(row) | (given or {}), rule)))
 
     def _gauging(self, gauge: Flags, rule: Rule = Equation.bind) -> Rule:
         def gauging(equation: Equation, *inputs: Array) -> Sequence[Array]:

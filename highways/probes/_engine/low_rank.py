@@ -22,7 +22,7 @@ from jax import Array
 from highways._base import memory
 from highways._base.trees import take
 from highways.probes._engine import scale, sweep
-from highways.probes._engine.doubt import Health, Measured
+from highways.probes._engine.doubt import Health, Sized
 from highways.probes._engine.norms import Norms
 from highways.probes._engine.parts import Block, Part
 from highways.probes._engine.setup import Setup
@@ -60,7 +60,7 @@ def worthwhile(setup: Setup, rows: int) -> bool:
     return setup.sequences * per_sequence < memory.available() / 4
 
 
-def measure(setup: Setup, of: Block, wrt: Part, norm: str, log10_divisor: float) -> Measured:
+def measure(setup: Setup, of: Block, wrt: Part, norm: str) -> tuple[Health, Sized]:
     full, end, lengths = setup.layout.size(of), setup.batch.steps // _SPAN + 1, setup.batch.per_sequence.length
     moments, health, progress = setup.run(_begin, rows=full, of=of)
     length = setup.batch.steps if lengths is None else np.asarray(lengths)[:, None]
@@ -88,8 +88,8 @@ def measure(setup: Setup, of: Block, wrt: Part, norm: str, log10_divisor: float)
             progress = progress._replace(swept=swept)
             look = span + max(1, round(min(wait * span, end)))
             look = look if look < 0.9 * end else end
-    arrays = {"size": progress.size, "cause": progress.cause, "health": health}
-    return setup.run(_finish, rows=1, per_sequence=arrays, log10_divisor=log10_divisor)
+    by_lag = (np.asarray(array).reshape(setup.sequences, -1) for array in (progress.size, progress.cause))
+    return health, Sized(*(array[:, : setup.batch.steps + 1] for array in by_lag))
 
 
 def _shrink(swept: Swept, rows: int, needed: np.ndarray, random: np.random.Generator) -> tuple[Swept, int, float]:
@@ -167,8 +167,3 @@ def _advance(
 
     _ = system.linear  # what depends on the weights alone is computed outside the loop
     return jax.lax.fori_loop(*spans, one_span, progress)
-
-
-def _finish(system: System, size: Array, cause: Array, health: Health, log10_divisor: float) -> Measured:
-    lags = np.arange(system.steps + 1)
-    return health.flag(size.ravel()[lags] - log10_divisor, cause.ravel()[lags], lags, lags <= system.length)

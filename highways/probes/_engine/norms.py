@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from highways._base.trees import take
 from highways.probes._engine import scale, sweep
+from highways.probes._engine.doubt import Sized
 from highways.probes._engine.parts import Block, Layout, Part
 
 
@@ -28,6 +30,9 @@ class Norm(NamedTuple):
     def cause(self) -> Array:
         return self.errors.cause(self.size)
 
+    def sized(self) -> Sized:
+        return Sized(self.size, self.cause, self.low, self.high)
+
     def joined(self, groups: tuple[int, ...]) -> "Norm":
         """The norm of several groups of rows together, which lie on the last axis."""
         return jax.tree.map(lambda array: scale.log10_hypot(*(array[..., group] for group in groups)), self)
@@ -40,39 +45,53 @@ class Norms(sweep.Sweep):
     Attributes:
       norm: "spectral", or else the Frobenius norm is taken.
       sketched: if the rows are random probes, the number of rows that they stand for.
+      slabs: if the state is one leaf that is cut into so many equal slabs, their number. `wrt` then counts those.
     """
 
     wrt: tuple[Part, ...]
     norm: str = "frobenius"
     sketched: int | None = None
+    slabs: int | None = None
 
     def observe(self, view: sweep.View, here: sweep.Here) -> Any:
-        def squares(columns: Block) -> tuple[Array, Array]:
-            rows, exponent = view.block(columns)
-            found = sum(leaf @ leaf.mT for leaf in rows) if self.sketched else sweep.squared_norm(rows, self.norm)
-            return found, exponent  # type: ignore[return-value]
+        """Squared norms as `squares · 4^exponent`, (groups, the rows and each shadow, pieces); and a sketch's grams."""
 
-        return {piece: squares(piece) for part in self.wrt for piece in self._pieces(here.layout, part)}, view.shadows
+        def of_block(block: Block) -> tuple[Array, Array]:
+            if self._adds_up:
+                found = view.squares(*block, self.slabs or 1)
+            else:
+                rows, exponent = view.block(block)
+                grams.extend([sum(leaf @ leaf.mT for leaf in rows)] if self.sketched else [])
+                squares = jnp.trace(grams[-1], 0, 1, 2) if self.sketched else sweep.squared_norm(rows, self.norm)
+                found = squares[:, None, None], exponent[:, None, None]
+            return jax.tree.map(lambda *each: jnp.hstack(each), found, view.shadows.squares(block, self.slabs or 1))
+
+        grams: list[Any] = []
+        found = list(map(of_block, [(0,)] if self.slabs else self._all_pieces(here.layout)))
+        return *map(jnp.dstack, zip(*found, strict=True)), grams
 
     def summarise(self, seen: Any, layout: Layout) -> list[Norm]:
-        def of_piece(piece: Block) -> Norm:
-            (squares, exponent), errors = seen[0][piece], seen[1].errors(piece, layout.arithmetic)
-            if not self.sketched:
-                return Norm(scale.log10(squares, exponent, power=0.5), errors)
-            size = scale.log10(jnp.trace(squares, axis1=1, axis2=2), exponent, power=0.5)
-            below, above = _interval(jax.lax.stop_gradient(squares), self.sketched)
-            return Norm(size, errors, size + below, size + above)
+        (squares, exponent, grams), pieces = seen, self._all_pieces(layout)
+        sizes = jnp.moveaxis(scale.log10(squares, exponent, power=0.5), -1, 0)
+        every = Norm(sizes[..., 0], sweep.Errors.of(jax.lax.stop_gradient(sizes[..., 1:]), layout.arithmetic))
+        if self.sketched:
+            below, above = jax.vmap(_interval, (0, None))(jax.lax.stop_gradient(jnp.stack(grams)), self.sketched)
+            every = every._replace(low=every.size + below, high=every.size + above)
+        chosen = [[take(every, pieces.index(piece)) for piece in self._pieces(layout, part)] for part in self.wrt]
+        return [jax.tree.map(scale.log10_hypot, *norms) for norms in chosen]
 
-        def of_part(part: Part) -> Norm:
-            return jax.tree.map(scale.log10_hypot, *(norms[piece] for piece in self._pieces(layout, part)))
-
-        norms = {piece: of_piece(piece) for piece in seen[0]}
-        return list(map(of_part, self.wrt))
-
-    def _pieces(self, layout: Layout, part: Part) -> list[Block]:
+    @property
+    def _adds_up(self) -> bool:
         """A Frobenius norm adds up over the leaves, so blocks that overlap share the work."""
-        block = layout.block("wrt", part)
-        return [block] if self.sketched or self.norm == "spectral" else [(leaf,) for leaf in block]
+        return not self.sketched and self.norm != "spectral"
+
+    def _pieces(self, layout: Layout, part: Any) -> list[Block]:
+        block = part if self.slabs else layout.block("wrt", part)
+        return [(index,) for index in block] if self._adds_up else [block]
+
+    def _all_pieces(self, layout: Layout) -> list[Block]:
+        parts = [range(self.slabs)] if self.slabs else self.wrt
+        return list(dict.fromkeys(piece for part in parts for piece in self._pieces(layout, part)))
 
 
 def random_probes(key: Array, probes: int, size: int, dtype: Any) -> Array:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,13 @@ from highways.probes._engine.system import System
 
 _CPU_CHUNK_BYTES = 2**19  # of swept rows at a time, which should stay in the cache
 _SMALL = 2**13  # rows times the widest array of a step, up to which a second thread gains nothing
+_FEWEST_FOR_THREADS = 192  # rows, likewise for a shared program
+
+
+class Shared(NamedTuple):
+    """A part of a result that is the same for every sequence. `run` returns it once, and `run_shared` takes it so."""
+
+    value: Tree
 
 
 @dataclass(frozen=True)
@@ -107,9 +114,13 @@ class Setup:
                 chain = Chain(self.steps, batch.shared.carry, self.dtype)
                 return take(function(chain, **take(per_sequence, 0), **shared, **settings), None)
             call = _Call(function, tuple(settings.items()), self.dtype, batch.axis, self._chunk(rows))
-            small = max(rows, SHADOWS) * self.steps[0].widest <= _SMALL
             common = self.steps[0], batch.shared, shared
-            return _over_batch(call, common, (batch.per_sequence, per_sequence), small=small)
+            return _over_batch(call, common, (batch.per_sequence, per_sequence), small=self._is_small(rows))
+
+    def run_shared(self, function: Callable[..., Tree], *per_sequence: Tree, rows: int = 0) -> Tree:
+        """`function(*per_sequence)` for every sequence, by a program that knows nothing of the model."""
+        with self.precision():
+            return _each_sequence(function, self._chunk(rows), per_sequence, small=rows < _FEWEST_FOR_THREADS)
 
     def ask(self, question: Callable[..., bool], *details: Hashable) -> bool:
         """`question(linear, *details)` about the structure of the step's Jacobian. Nothing is compiled or run."""
@@ -141,6 +152,10 @@ class Setup:
         size, widest = max(step.after.size() for step in self.steps), max(step.widest for step in self.steps)
         numbers = (rows + SHADOWS) * max(6 * size, 3 * widest) + (8 if rows else 2) * size * (self.batch.steps + 1)
         return float(numbers) * np.dtype(self.dtype).itemsize
+
+    def _is_small(self, rows: int) -> bool:
+        """Whether a second thread would gain nothing."""
+        return max(rows, SHADOWS) * self.steps[0].widest <= _SMALL
 
     def _chunk(self, rows: int) -> int:
         """How many sequences to measure at once."""
@@ -270,13 +285,40 @@ def _over_batch(call: _Call, shared: Tree, per_sequence: Tree) -> Tree:
             system = System(step, sequence.completed(entry[0]), call.dtype, call.axis, alone=call.chunk == 1)
             return call.function(system, **entry[1], **arrays, **dict(call.settings))
 
-        (step, sequence, arrays), count = shared, len(jax.tree.leaves(per_sequence)[0])
-        if count == 1:
-            return take(one(take(per_sequence, 0)), None)
-        if count == call.chunk:
-            return jax.vmap(one)(per_sequence)
-        # The last chunk is filled up with copies of the last sequence, so that one program serves all chunks.
-        filled = take(per_sequence, np.minimum(np.arange(count + -count % call.chunk), count - 1))
-        return take(jax.lax.map(one, filled, batch_size=call.chunk if call.chunk > 1 else None), np.s_[:count])
+        step, sequence, arrays = shared
+        results = _in_chunks(one, per_sequence, call.chunk)
+        return jax.tree.map(lambda part: take(part, 0) if _is_shared(part) else part, results, is_leaf=_is_shared)
 
     return at_full_precision(over_batch, shared, per_sequence)
+
+
+@functools.partial(quickly_compiled, static_argnums=(0, 1))
+def _each_sequence(function: Callable[..., Tree], chunk: int, per_sequence: Tree) -> Tree:
+    def over_batch(arguments: Tree) -> Tree:
+        def one(own: list[Tree]) -> Tree:
+            return function(
+                *jax.tree.unflatten(structure, [a.value if b is None else b for a, b in zip(parts, own, strict=True)])
+            )
+
+        parts, structure = jax.tree.flatten(arguments, is_leaf=_is_shared)
+        return _in_chunks(one, [None if _is_shared(part) else part for part in parts], chunk)
+
+    return at_full_precision(over_batch, per_sequence)
+
+
+def _is_shared(part: Tree) -> bool:
+    return isinstance(part, Shared)
+
+
+def _in_chunks(function: Callable[[Tree], Tree], per_sequence: Tree, chunk: int) -> Tree:
+    """Map over the first axis, `chunk` entries at a time."""
+    count = len(jax.tree.leaves(per_sequence)[0])
+    if count == 1:
+        return take(function(take(per_sequence, 0)), None)
+    if count == chunk:
+        return jax.vmap(function)(per_sequence)
+    # The last chunk is filled up with copies of the last sequence, so that one program serves all chunks.
+    filled = per_sequence
+    if count % chunk:
+        filled = take(per_sequence, np.minimum(np.arange(count + -count % chunk), count - 1))
+    return take(jax.lax.map(function, filled, batch_size=chunk if chunk > 1 else None), np.s_[:count])

@@ -53,6 +53,13 @@ def _keeps_units_apart(equation: Equation, source: Node, units: int) -> bool:
     return whole and name == "split"
 
 
+def adds_nothing_up(equations: list[Equation], moving: Collection[Node]) -> bool:
+    """Whether entries of the `moving` nodes are only scaled and moved, so that none can cancel another."""
+    readers = [(equation.name, sum(node in moving for node in equation.inputs)) for equation in equations]
+    allowed = {*_ELEMENTWISE, "split", "slice", "reshape", "squeeze"}
+    return all(count == 0 or (count == 1 and name in allowed) for name, count in readers)
+
+
 def is_complex_linear(equations: list[Equation], source: Node, output: Node, moving: Collection[Node]) -> bool:
     """Whether a unit-by-unit map multiplies by one complex number, as it does if it turns with its input.
 

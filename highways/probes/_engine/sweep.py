@@ -25,16 +25,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from highways._base.devices import computed_once, over_rows
 from highways._base.trees import Tree, take
 from highways.probes._engine import scale
-from highways.probes._engine.linear import Pullback, Rows
+from highways.probes._engine.folded import Folded, Rows
+from highways.probes._engine.linear import Pullback
 from highways.probes._engine.parts import Block, Layout
 from highways.results.summaries import Cause
 
 ROUNDING_ROWS, GAUGE_ROWS = 3, 2
 SHADOWS = ROUNDING_ROWS + 1 + GAUGE_ROWS
 FLOOR = 2.0**14  # times the smallest float: room for many flushed terms, each multiplied by a weight
-_FEWEST_TO_FOLD = 32, 96  # rows, for a narrow state and for a wide one, whose weights lie outside the cache
 
 
 class Swept(NamedTuple):
@@ -61,6 +62,13 @@ class Errors(NamedTuple):
     rounding: Array
     underflow: Array
 
+    @classmethod
+    def of(cls, sizes: Array, arithmetic: str) -> "Errors":
+        """From log₁₀ of the norms of the rounding rows and the underflow row, which lie on the last axis."""
+        rounding = scale.log10_hypot(*jnp.unstack(sizes[..., :-1], axis=-1)) - math.log10(sizes.shape[-1] - 1) / 2
+        floor = float(jnp.finfo(arithmetic).tiny) * FLOOR
+        return cls(rounding + math.log10(roundoff(arithmetic)), sizes[..., -1] + math.log10(floor))
+
     def cause(self, log10_size: Array) -> Array:
         """Why a value of this size cannot be vouched for, or `Cause.NONE`."""
         allowed = jax.lax.stop_gradient(log10_size) + math.log10(scale.TOLERANCE)
@@ -77,20 +85,35 @@ class Shadows(NamedTuple):
 
     def errors(self, block: Block, arithmetic: str) -> Errors:
         """For each group."""
-        return _errors([self.rows[i] for i in block], self.exponent, arithmetic)
+        squares, exponent = self.squares(block)
+        return Errors.of(scale.log10(squares, exponent, power=0.5)[..., 0], arithmetic)
+
+    def squares(self, block: Block, slabs: int = 1) -> tuple[Array, Array]:
+        """The squared norm of each row as `squares · 4^exponent`, both (groups, rows, slabs)."""
+        leaves = [_cut(jax.lax.stop_gradient(self.rows[i]), slabs) for i in block]
+        scaled, exponent = scale.normalised(leaves, axes=-1)
+        return sum(jnp.square(leaf).sum(axis=-1) for leaf in scaled), exponent + self.exponent[:, None, None]
 
 
 class View(NamedTuple):
-    """The rows at one lag, with the largest entry of each leaf and group."""
+    """The rows at one lag, with the largest entry of each column, (groups, 1, size) for each leaf."""
 
     rows: Rows
-    peaks: list[Array]
+    columns: Rows
     shadows: Shadows
 
     def block(self, columns: Block) -> tuple[Rows, Array]:
         """Some leaves as `rows · 2^exponent`, with a largest entry near 1 in each group, so they are safe to square."""
-        shift = scale.exponent_of(functools.reduce(jnp.maximum, [self.peaks[i] for i in columns]))
+        shift = scale.exponent_of(_peak([self.columns[i] for i in columns]))
         return _scaled([self.rows[i] for i in columns], -shift), self.shadows.exponent + shift
+
+    def squares(self, leaf: int, slabs: int) -> tuple[Array, Array]:
+        """The squared Frobenius norm of each slab of a leaf as `squares · 4^exponent`, both (groups, 1, slabs)."""
+        rows, shift = self.rows[leaf], scale.exponent_of(_cut(self.columns[leaf], slabs).max(axis=-1))
+        factor = jnp.repeat(scale.power_of_two(-shift, rows.dtype), rows.shape[-1] // slabs, axis=-1)
+        factor = computed_once(factor)
+        squares = _cut(over_rows(jnp.add, rows, lambda rows: jnp.square(rows * factor)), slabs)
+        return squares.sum(axis=(1, 3))[:, None], self.shadows.exponent[:, None, None] + shift
 
 
 class Here(NamedTuple):
@@ -105,9 +128,9 @@ class Here(NamedTuple):
 
     lag: Array
     layout: Layout
-    pullback: Pullback
+    pullback: Pullback | Folded
     saturated: Array
-    to_weights: Callable[[list[Array]], list[Array]]
+    to_weights: Callable[[list[Array]], list[Array]] | None = None
     extra: Tree = None
 
 
@@ -148,7 +171,7 @@ class Sweep:
         chex.assert_shape(swept.rows, [(groups, count, leaf.size) for leaf in here.layout.leaves])
 
         def pulled(route: str, rows: Rows, shadows: Rows) -> Swept:
-            reaches = np.array(pullback.linear.reaches(route))[..., None]
+            reaches = np.array(pullback.reaches(route))[..., None]
             return Swept(rows, shadows, swept.exponent, here.saturated & (reaches & swept.alive[:, None]).any(axis=0))
 
         def flat(leaves: Rows) -> Rows:
@@ -158,9 +181,8 @@ class Sweep:
             leaves = [leaf.reshape(groups, -1, leaf.shape[-1]) for leaf in leaves]
             return [leaf[:, :first] for leaf in leaves], [leaf[:, first:] for leaf in leaves]
 
-        shadows, fewest = swept.shadows[0].shape[1], np.clip(swept.rows[0].shape[2], *_FEWEST_TO_FOLD)
-        if self.path == "total" and self.folds and groups * count >= fewest and pullback.linear.foldable:
-            # The shadows take the general way, which also shows what cancels between the blocks.
+        shadows = swept.shadows[0].shape[1]
+        if self.path == "total" and self.folds and pullback.should_fold(groups * count):
             gauge = np.tile(np.arange(shadows) >= shadows - GAUGE_ROWS, groups)
             rows = parted(pullback.folded(flat(swept.rows)), count)[0]
             return pulled("total", rows, parted(pullback.total(flat(swept.shadows), gauge), shadows)[0])
@@ -169,7 +191,7 @@ class Sweep:
         if self.path in ("total", "highway"):
             return pulled(self.path, *parted(getattr(pullback, self.path)(together, gauge), count))
 
-        if not any(map(any, pullback.linear.reaches("detour"))):
+        if not any(map(any, pullback.reaches("detour"))):
             return pulled("total", *parted(pullback.total(together, gauge), count))
         routes = zip(("highway", "detour"), pullback.split(together, gauge), strict=True)
         stay, leave = (pulled(route, *parted(rows, count)) for route, rows in routes)
@@ -201,9 +223,8 @@ def identity(layout: Layout, of: Block, dtype: Any) -> Array:
 def visit(swept: Swept, lag: Array) -> tuple[Swept, View]:
     """Feed the shadows, look at the rows, and rescale."""
     rows, dtype = swept.rows, swept.rows[0].dtype
-    columns = [jnp.abs(jax.lax.stop_gradient(leaf)).max(axis=1, keepdims=True) for leaf in rows]
-    peaks = [column.max(axis=(1, 2)) for column in columns]
-    peak = functools.reduce(jnp.maximum, peaks)
+    columns = [over_rows(jnp.maximum, jax.lax.stop_gradient(leaf), jnp.abs).max(1, keepdims=True) for leaf in rows]
+    peak = _peak(columns)
     spread = max(1.0, math.sqrt(rows[0].shape[1]) / 2)  # from a column's largest entry to about its norm
 
     shadows = []
@@ -216,9 +237,10 @@ def visit(swept: Swept, lag: Array) -> tuple[Swept, View]:
         size = jnp.where(kind < 0, terms, jnp.where(kind == 0, floor, spread * column))
         shadows.append(jnp.where(kind > 0, 0, old) + size * scale.noise(old.shape, lag, i, dtype))
 
-    shift = scale.exponent_of(peak)
-    view = View(rows, peaks, Shadows([leaf[:, :-GAUGE_ROWS] for leaf in shadows], swept.exponent))
-    return Swept(_scaled(rows, -shift), _scaled(shadows, -shift), swept.exponent + shift, swept.lossy), view
+    shadows, shift = computed_once(shadows), scale.exponent_of(peak)
+    view = View(rows, columns, Shadows([leaf[:, :-GAUGE_ROWS] for leaf in shadows], swept.exponent))
+    scaled = computed_once((_scaled(rows, -shift), _scaled(shadows, -shift)))
+    return Swept(*scaled, swept.exponent + shift, swept.lossy), view
 
 
 @jax.jit
@@ -250,13 +272,12 @@ def squared_norm(rows: Rows, norm: str = "frobenius") -> Array:
     return functools.reduce(jnp.add, [jnp.square(leaf).sum(axis=1).sum(axis=1) for leaf in rows])
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _errors(shadows: Rows, exponent: Array, arithmetic: str) -> Errors:
-    sizes = scale.log10_frobenius(jax.lax.stop_gradient(shadows), axes=-1)
-    sizes += scale.LOG10_2 * exponent.astype(sizes.dtype)[..., None]
-    rounding = scale.log10_hypot(*jnp.unstack(sizes[..., :-1], axis=-1)) - math.log10(sizes.shape[-1] - 1) / 2
-    floor = float(jnp.finfo(arithmetic).tiny) * FLOOR
-    return Errors(rounding + math.log10(roundoff(arithmetic)), sizes[..., -1] + math.log10(floor))
+def _peak(leaves: Rows) -> Array:
+    return functools.reduce(jnp.maximum, [leaf.max(axis=(1, 2)) for leaf in leaves])
+
+
+def _cut(array: Array, slabs: int) -> Array:
+    return array.reshape(*array.shape[:-1], slabs, array.shape[-1] // slabs)
 
 
 def _scaled(leaves: Rows, exponent: Array) -> Rows:
