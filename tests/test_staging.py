@@ -11,13 +11,14 @@ from flax import nnx
 
 import highways as hw
 from highways.probes._engine import flows
-from highways.probes._engine.folded import Folded
+from highways.probes._engine.linear import Pullback
+from highways.probes._engine.stored import StoredSweep
 
 XS = normal(3, 1)
 
 
 @contextlib.contextmanager
-def no_compiling():
+def compilations():
     def listen(event, seconds, **about):
         if event.endswith("jaxpr_to_mlir_module_duration"):
             compiled.append(about)
@@ -25,9 +26,15 @@ def no_compiling():
     compiled = []
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
-        yield
+        yield compiled
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@contextlib.contextmanager
+def no_compiling():
+    with compilations() as compiled:
+        yield
     assert not compiled
 
 
@@ -134,27 +141,48 @@ def test_every_product_of_a_probe_and_of_its_gradient_has_the_highest_precision(
         assert not [line for line in products if "HIGHEST" not in line]
 
 
-@pytest.mark.parametrize("stored", [True, False], ids=["stored", "inline"])
-@pytest.mark.parametrize("name", ["lstm", "gru", "highway", "lstm-peephole", "flax"])
+FOLDING = [(name, True) for name in ("lstm", "gru", "highway", "lstm-peephole", "lstm-1997", "rnn", "flax")]
+FOLDING += [(name, False) for name in ("lstm", "gru", "lstm-peephole", "flax")]
+
+
+@pytest.mark.parametrize(("name", "stored"), FOLDING)
 def test_folding_the_gates_gives_what_the_general_sweep_gives(name, stored, monkeypatch):
     cell = (
         nnx.OptimizedLSTMCell(3, 64, rngs=nnx.Rngs(0))
         if name == "flax"
         else hw.make_cell(name, 3, 64, rngs=nnx.Rngs(0))
     )
+    folded, (owner, method) = [], (StoredSweep, "__init__") if stored else (Pullback, "folded")
+    original = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *given, **named: folded.append(name) or original(*given, **named))
     if not stored:
         monkeypatch.setattr(flows, "_MOST_STORED", 0)
     options = {"xs": normal(21, 3), "mask": np.arange(21) != 5, "resets": np.arange(21) == 2}
-    general, folded = (hw.gradient_flow(cell, method=method, **options) for method in ("exact", "auto"))
-    assert_decades(folded.log10_norm, general.log10_norm, 1e-5)
+    general = hw.gradient_flow(cell, method="exact", **options)
+    assert not folded
+    flow = hw.gradient_flow(cell, **options)
+    assert folded
+    assert_decades(flow.log10_norm, general.log10_norm, 1e-5)
+    np.testing.assert_array_equal(flow.resolved, general.resolved)
 
-    # With a wrong fold only `auto` goes wrong, so the two did take different roads. A new length compiles anew.
-    fold = Folded.folded
-    monkeypatch.setattr(Folded, "folded", lambda *arguments: [2 * leaf for leaf in fold(*arguments)])
-    xs = normal(2, 3) if name == "gru" else None
-    if xs is not None:
-        general, doubled = (hw.gradient_flow(cell, xs, method=method).log10_norm for method in ("exact", "auto"))
-        assert_decades(doubled - general, np.log10([1, 2, 4]), 1e-5)
+
+def test_a_stored_sweep_serves_sequences_of_several_lengths_and_layers_with_their_own_weights():
+    for probe, model, xs, options in (
+        (hw.gradient_flow, random_cell("lstm"), normal(3, 9, 3), {"lengths": np.array([9, 1, 4])}),
+        (hw.depth_flow, hw.make_stack("highway", 4, 6, rngs=nnx.Rngs(0)), normal(3, 4), {}),
+    ):
+        stored, general = (probe(model, xs, method=method, **options) for method in ("auto", "exact"))
+        assert_decades(stored.log10_norm, general.log10_norm, 1e-5)
+
+
+def test_members_of_one_size_share_the_program_of_their_sweep():
+    hw.gradient_flow(random_cell("gru", 3, 7), normal(5, 3))
+    with compilations() as compiled:
+        hw.gradient_flow(cell := hw.RNNCell(3, 7, rngs=nnx.Rngs(0)), normal(5, 3))
+    assert "_each_sequence" not in str(compiled)
+    with compilations() as compiled:
+        hw.gradient_flow(cell, normal(6, 3))
+    assert "_each_sequence" in str(compiled)
 
 
 def test_one_sweep_for_several_blocks_gives_each_its_own_flow():

@@ -236,6 +236,7 @@ class _Shares(_StateSizes):
 
     def look(self, swept: sweep.Swept, view: sweep.View, here: sweep.Here) -> Tree:
         def to_weights(row: list[Array]) -> list[Array]:
+            assert here.to_weights is not None
             return here.to_weights(
                 [from_row(part, leaf.like) for part, leaf in zip(row, here.layout.leaves, strict=True)]
             )

@@ -83,7 +83,8 @@ class Measure(NamedTuple):
             return product.times(keep, lossy, self.arithmetic), product.squared_norm(self.norm, entries)
 
         entries = np.concatenate([np.full(units, 1 + is_complex, self.dtype) for units, is_complex in self.leaves])
-        value, most = scale.log10(*backward(multiply, Product.one(len(entries), self.dtype)), power=0.5).T
+        squares, exponent = backward(multiply, Product.one(len(entries), self.dtype))
+        value, most = scale.log10(squares, exponent, power=0.5).T
         # Where the bound is higher, a keep underflowed or its terms cancelled.
         cause = jnp.where(most <= value + 1e-3, Cause.NONE, jnp.where(any_lossy, Cause.UNDERFLOW, Cause.ROUNDING))
         return Sized(value, cause.astype(jnp.int8))

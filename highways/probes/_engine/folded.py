@@ -66,7 +66,8 @@ class Folded:
             return a + jnp.where(gauge.reshape(-1, *[1] * (a.ndim - 1)) & ((a < 0) != (b < 0)), -b, b)
 
         def mixed(factors: Array) -> Array:
-            return _mixed(jnp.concatenate(rows, axis=1), jnp.where(gauge[:, None, None, None], *factors[::-1]), add)
+            chosen = jnp.where(gauge[:, None, None, None], factors[1], factors[0])
+            return _mixed(jnp.concatenate(rows, axis=1), chosen, add)
 
         blocks = mixed(self.slopes)
         return self._leaves(rows, mixed, lambda kernel: blocks @ kernel.reshape(blocks.shape[1], -1), add)

@@ -200,7 +200,7 @@ class Pullback(NamedTuple):
         sizes, units = [leaf.size for leaf in linear.after.leaves], linear.after.leaves[0].size
         before, after = graph.dependents(linear.sources, product.outputs), graph.dependents(product.outputs)
 
-        def of_ones(row: Rows, gauge: Flags) -> list[Array]:
+        def of_ones(row: list[Any], gauge: Flags) -> list[Array]:
             given = self.values | self._zeros_beside(before) | self._sources(row)
             found = graph.evaluate([product.inputs[0], *graph.outputs], given, self._gauging(gauge))
             return [factor.reshape(-1, units) for factor in found]
@@ -226,7 +226,7 @@ class Pullback(NamedTuple):
     def _sources(self, row: Rows) -> dict[Node, Array]:
         return {node: from_row(part, node.aval) for node, part in zip(self.linear.sources, row, strict=True)}
 
-    def _zeros_beside(self, reached: set[Node]) -> dict[Node, Array]:
+    def _zeros_beside(self, reached: set[Node]) -> dict[Node, Any]:
         """Zeros for the cotangents that were not `reached`, so that nothing is computed for them."""
         read = [node for equation in self.linear.equations for node in equation.inputs] + self.linear.graph.outputs
         unreached = self.linear.on_path - reached

@@ -88,8 +88,9 @@ def measure(setup: Setup, of: Block, wrt: Part, norm: str) -> tuple[Health, Size
             progress = progress._replace(swept=swept)
             look = span + max(1, round(min(wait * span, end)))
             look = look if look < 0.9 * end else end
-    by_lag = (np.asarray(array).reshape(setup.sequences, -1) for array in (progress.size, progress.cause))
-    return health, Sized(*(array[:, : setup.batch.steps + 1] for array in by_lag))
+    by_lag: Any = (np.asarray(array).reshape(setup.sequences, -1) for array in (progress.size, progress.cause))
+    size, cause = (array[:, : setup.batch.steps + 1] for array in by_lag)
+    return health, Sized(size, cause)
 
 
 def _shrink(swept: Swept, rows: int, needed: np.ndarray, random: np.random.Generator) -> tuple[Swept, int, float]:

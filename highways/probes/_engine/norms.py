@@ -58,7 +58,7 @@ class Norms(sweep.Sweep):
 
         def of_block(block: Block) -> tuple[Array, Array]:
             if self._adds_up:
-                found = view.squares(*block, self.slabs or 1)
+                found = view.squares(block[0], self.slabs or 1)
             else:
                 rows, exponent = view.block(block)
                 grams.extend([sum(leaf @ leaf.mT for leaf in rows)] if self.sketched else [])

@@ -92,7 +92,8 @@ class Shadows(NamedTuple):
         """The squared norm of each row as `squares · 4^exponent`, both (groups, rows, slabs)."""
         leaves = [_cut(jax.lax.stop_gradient(self.rows[i]), slabs) for i in block]
         scaled, exponent = scale.normalised(leaves, axes=-1)
-        return sum(jnp.square(leaf).sum(axis=-1) for leaf in scaled), exponent + self.exponent[:, None, None]
+        squares = functools.reduce(jnp.add, [jnp.square(leaf).sum(axis=-1) for leaf in scaled])
+        return squares, exponent + self.exponent[:, None, None]
 
 
 class View(NamedTuple):
@@ -193,6 +194,7 @@ class Sweep:
 
         if not any(map(any, pullback.reaches("detour"))):
             return pulled("total", *parted(pullback.total(together, gauge), count))
+        assert isinstance(pullback, Pullback)
         routes = zip(("highway", "detour"), pullback.split(together, gauge), strict=True)
         stay, leave = (pulled(route, *parted(rows, count)) for route, rows in routes)
         result = merge(stay, _regrouped(leave, np.arange(groups) - 1))
@@ -239,8 +241,8 @@ def visit(swept: Swept, lag: Array) -> tuple[Swept, View]:
 
     shadows, shift = computed_once(shadows), scale.exponent_of(peak)
     view = View(rows, columns, Shadows([leaf[:, :-GAUGE_ROWS] for leaf in shadows], swept.exponent))
-    scaled = computed_once((_scaled(rows, -shift), _scaled(shadows, -shift)))
-    return Swept(*scaled, swept.exponent + shift, swept.lossy), view
+    rows, shadows = computed_once((_scaled(rows, -shift), _scaled(shadows, -shift)))
+    return Swept(rows, shadows, swept.exponent + shift, swept.lossy), view
 
 
 @jax.jit
