@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from conftest import assert_close, assert_decades, normal
@@ -5,6 +6,10 @@ from flax import nnx
 from matplotlib.figure import Figure
 
 import highways as hw
+from highways.comparison.inputs import Inputs
+from highways.comparison.subjects import subjects
+from highways.family.choosing import named
+from highways.results.settings import FlowSettings
 
 XS, LENGTHS = normal(3, 12, 2), np.array([12, 7, 12])
 ODD_NAME = "=_$\\frac$[red]"
@@ -32,6 +37,18 @@ def test_each_seed_is_the_model_that_a_user_would_build(run):
         )
         assert_close(record["median"], np.median(np.nanmedian(record["log10_norm"], axis=1), axis=0))
     assert run.select(member="lstm")[0]["parameters"] == 4 * 4 * (2 + 4 + 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", hw.MEMBERS + hw.MODERN_MEMBERS)
+def test_long_memory_weights_taken_from_the_default_ones_are_those_that_would_be_built(name):
+    variants, axes = ("default", "long-memory"), ("time", "depth")
+    settings = FlowSettings(hidden=4, features=2, length=12, depth=3, seeds=2, seed=5, axes=axes, variants=variants)
+    found = subjects(named([name]), Inputs(XS), None, settings, [])
+    assert found
+    for subject in found:
+        built = [build(seed) for build in subject.variants.values() for seed in (5, 6)]
+        jax.tree.map(np.testing.assert_array_equal, subject.models(), built)
 
 
 def test_a_plot_draws_the_medians_on_the_given_axes_and_keeps_names_as_text(run):
