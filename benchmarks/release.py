@@ -6,6 +6,7 @@ python -m benchmarks.release [flow] [training]
 import io
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -39,12 +40,17 @@ def flow(release: Path, work: Path) -> None:
     for package in (release, ROOT):  # so that neither pays for Python's bytecode
         python(package, work, "-c", "import highways.cli.flow, highways.plots; from highways import *")
     runs = {"release": release, "empty cache": ROOT, "second run": ROOT}
-    found = {name: python(package, work, "-m", "highways", "flow", "--out", name) for name, package in runs.items()}
+    turns = []
+    for _ in range(3):
+        shutil.rmtree(work / "cache", ignore_errors=True)
+        command = "-m", "highways", "flow", "--overwrite", "--out"
+        turns.append([python(package, work, *command, name)[:2] for name, package in runs.items()])
+    found = np.median(turns, axis=0)
     table(
         ["`highways flow`", "time", "times faster", "peak memory"],
         (
-            [name, f"{s:.1f} s", f"{found['release'][0] / s:.2f}", f"{b / 1e9:.2f} GB"]
-            for name, (s, b, _) in found.items()
+            [name, f"{s:.1f} s", f"{found[0, 0] / s:.2f}", f"{b / 1e9:.2f} GB"]
+            for name, (s, b) in zip(runs, found, strict=True)
         ),
     )
 
