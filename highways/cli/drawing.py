@@ -30,15 +30,19 @@ class Painter:
         self._jobs: dict[str, Future[dict[str, bytes]]] = {}
         self._labels: dict[str, list[dict[str, Any]]] = {}
 
-    def start(self, run: Run) -> None:
-        """Queue each figure of a run in progress, unless it was queued with the same records."""
+    def start(self, run: Run, last: bool = False) -> None:
+        """Queue each figure of a run in progress, unless it was queued with the same records.
+
+        The overview shows all axes, so it waits for the `last` stage.
+        """
         for name, records in figure_records(run).items():
-            if self._labels.get(name) != (labels := [record.labels for record in records]):
+            labels = [record.labels for record in records]
+            if self._labels.get(name) != labels and (last or name != "overview"):
                 self._labels[name], self._jobs[name] = labels, self._queue.submit(self._ask, run, name)
 
     def finish(self, run: Run) -> Iterator[dict[str, bytes]]:
         """The files of each figure. This process draws too, from the other end of the queue."""
-        self.start(run)
+        self.start(run, last=True)
         jobs = {name: job for name, job in self._jobs.items() if name in figure_records(run)}
         for name, job in reversed(jobs.items()):
             if job.cancel():
