@@ -6,12 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from highways._base.trees import is_traced
+from highways._base.trees import is_compiling
 
 _LESS_OPTIMISED = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
@@ -63,10 +62,13 @@ def on_each_device(
     return jax.jit(function, compiler_options=options if (backend or jax.default_backend()) == "cpu" else None)
 
 
-def quickly_compiled(function: Callable[..., Any], static_argnums: Any = ()) -> Callable[..., Any]:
+def quickly_compiled(
+    function: Callable[..., Any], static_argnums: Any = (), few_rows: bool = False
+) -> Callable[..., Any]:
     """`jax.jit`, without the optimisations that take a CPU's compiler a fifth of its time and gain a sweep nothing.
 
     A call with `small=True` runs on one thread, which finishes small arrays as soon as two and leaves a core free.
+    It uses XLA's library of kernels for matrix products alone, and not even for those if they have `few_rows`.
     """
 
     @functools.cache
@@ -75,12 +77,13 @@ def quickly_compiled(function: Callable[..., Any], static_argnums: Any = ()) -> 
 
     def call(*arguments: Any, small: bool = False) -> Any:
         # Only the outermost `jit` takes options.
-        if is_traced(jnp.zeros(())) or jax.default_backend() != "cpu":
+        if is_compiling() or jax.default_backend() != "cpu":
             return compiled()(*arguments)
         options = _LESS_OPTIMISED | _WIDE_VECTORS | _if_known("xla_cpu_use_fusion_emitters", False)
         options = {} if jax.config.values["jax_disable_most_optimizations"] else options
         if small:
-            options |= _ONE_THREAD | _UNSPLIT | _if_known("xla_cpu_experimental_ynn_fusion_type", "")
+            library = "" if few_rows else "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+            options |= _ONE_THREAD | _UNSPLIT | _if_known("xla_cpu_experimental_ynn_fusion_type", library)
         return compiled(*options.items())(*arguments)
 
     return call

@@ -15,7 +15,7 @@ from flax import errors, nnx
 from jax import Array
 
 from highways._base.graphs import Equation, Graph, Rule, is_jaxpr, shapes, trace
-from highways._base.trees import Tree, is_inexact, is_traced
+from highways._base.trees import Tree, is_compiling, is_inexact, is_traced
 
 CHANGES_STATE = (
     "The model changes its own state while it runs, as Dropout and BatchNorm do in training mode. "
@@ -91,7 +91,7 @@ def call(function: Callable[..., Tree], model: Any, *arguments: Tree, **settings
     """`function(model, *arguments, **settings)`, compiled once for each structure."""
     if isinstance(model, nnx.Module) and is_sealed(model):
         return _call_sealed(function, tuple(settings.items()), *nnx.split(model), arguments)
-    if is_traced(jax.numpy.zeros(())):  # the caller is compiling already
+    if is_compiling():
         with _naming_the_remedy():
             return function(model, *arguments, **settings)
     return _call_staged(stage(functools.partial(function, model, **settings), *arguments), arguments)

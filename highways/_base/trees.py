@@ -28,6 +28,16 @@ def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_compiling() -> bool:
+    """Whether the caller is inside `jit`."""
+    return is_traced(_zero())
+
+
+@jax.jit
+def _zero() -> int:
+    return 0
+
+
 def count_parameters(model: Tree) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(model) if hasattr(leaf, "dtype") and is_inexact(leaf))
 

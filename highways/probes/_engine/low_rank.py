@@ -37,7 +37,8 @@ _NEGLIGIBLE = 3e-3  # of the norm, for all that is dropped at once
 # that far off about once in 7,000 times at worst.
 _ALARM = 0.015
 _GUARD_ROWS = 7
-_FEWEST_ROWS = 8
+_SHADOWS = _GUARD_ROWS + 1 + sweep.GAUGE_ROWS
+_FEWEST_ROWS = 16 - _SHADOWS
 _SPAN = 16  # lags that are swept in one go
 _FIRST_LOOK = 2  # spans
 
@@ -62,7 +63,7 @@ def worthwhile(setup: Setup, rows: int) -> bool:
 
 def measure(setup: Setup, of: Block, wrt: Part, norm: str) -> tuple[Health, Sized]:
     full, end, lengths = setup.layout.size(of), setup.batch.steps // _SPAN + 1, setup.batch.per_sequence.length
-    moments, health, progress = setup.run(_begin, rows=full, of=of)
+    moments, health, progress = setup.run(_begin, rows=0, of=of)
     length = setup.batch.steps if lengths is None else np.asarray(lengths)[:, None]
     sound = np.isfinite(health.vitals)[..., 0].all(axis=1) & ~np.asarray(health.vitals)[..., 2].any(axis=1)
     counted = (np.arange(end * _SPAN) <= length) & sound[:, None]
@@ -142,9 +143,12 @@ def _blas() -> Any:
 
 
 def _fewer(rows: int, columns: int) -> int:
-    """The next number of rows to try. Each is a compilation, so only a wide state gets those between powers of two."""
-    power = 2 ** ((rows - 1).bit_length() - 1)
-    return power * 3 // 2 if columns >= 512 and 24 <= power * 3 // 2 < rows else power
+    """The next number of rows to try. With the shadows it is a multiple of 8, as a CPU multiplies 8 rows at a time.
+
+    Each is a compilation, so only a wide state gets those between powers of two.
+    """
+    counts = [2**n * halves // 2 - _SHADOWS for n in range(4, 32) for halves in ((2, 3) if columns >= 512 else (2,))]
+    return max(count for count in counts if count <= max(0.85 * rows, _FEWEST_ROWS))
 
 
 def _begin(system: System, of: Block) -> tuple[tuple[Moment, Array], Health, _Progress]:

@@ -18,7 +18,7 @@ from highways._base.protocols import LayerStack, is_layer_list
 from highways._base.rewrite import at_full_precision
 from highways._base.sequences import settle_reading
 from highways._base.staging import Program, is_sealed
-from highways._base.trees import Carry, Tree, is_inexact, is_traced, take
+from highways._base.trees import Carry, Tree, is_compiling, is_inexact, is_traced, take
 from highways.probes._engine import arguments
 from highways.probes._engine.arguments import Batch, Sequence
 from highways.probes._engine.chain import Chain, named_layers, stage_layers
@@ -29,7 +29,7 @@ from highways.probes._engine.sweep import SHADOWS
 from highways.probes._engine.system import System
 
 _CPU_CHUNK_BYTES = 2**19  # of swept rows at a time, which should stay in the cache
-_SMALL = 2**13  # rows times the widest array of a step, up to which a second thread gains nothing
+_SMALL = 10_000  # rows and shadows times the widest array of a step, up to which a second thread gains nothing
 _FEWEST_FOR_THREADS = 192  # rows, likewise for a shared program
 
 
@@ -64,7 +64,7 @@ class Setup:
 
     @property
     def traced(self) -> bool:
-        return is_traced((self.steps, self.batch[:2], jnp.zeros(())))
+        return is_compiling() or is_traced((self.steps, self.batch[:2]))
 
     def blocks(self, of: Part, wrt: Part) -> tuple[Block, Block]:
         """The leaves of `of` and of `wrt` in the last state. Every state must have `wrt`."""
@@ -155,7 +155,7 @@ class Setup:
 
     def _is_small(self, rows: int) -> bool:
         """Whether a second thread would gain nothing."""
-        return max(rows, SHADOWS) * self.steps[0].widest <= _SMALL
+        return (rows + SHADOWS) * self.steps[0].widest <= _SMALL
 
     def _chunk(self, rows: int) -> int:
         """How many sequences to measure at once."""
@@ -278,7 +278,7 @@ class _Call:
     chunk: int
 
 
-@functools.partial(quickly_compiled, static_argnums=0)
+@functools.partial(quickly_compiled, static_argnums=0, few_rows=True)
 def _over_batch(call: _Call, shared: Tree, per_sequence: Tree) -> Tree:
     def over_batch(shared: Tree, per_sequence: Tree) -> Tree:
         def one(entry: tuple[Sequence, dict[str, Tree]]) -> Tree:

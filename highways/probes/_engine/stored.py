@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from highways._base.trees import Tree, take
+from highways._base.trees import Tree, select, take
 from highways.probes._engine import diagonal, sweep
 from highways.probes._engine.doubt import Sized
 from highways.probes._engine.folded import usual_blocks
@@ -51,6 +51,8 @@ class Stored(NamedTuple):
             return body(carry, lag, *now)
 
         steps = len(self.saturated)
+        # Tied to this sequence from the start, the carry spares `vmap` several passes over the body.
+        first = select(self.saturated[0], first, first)
         return jax.lax.scan(at_lag, first, jnp.arange(steps + 1))[1]
 
 
