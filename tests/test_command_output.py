@@ -156,13 +156,13 @@ def test_figures_from_the_second_process_are_those_of_the_last_stage(helper):
         if helper == "dead":
             painter._process.kill()
         painter.start(first)
-        painter.start(last)
+        painter.start(last, last=True)
         failed = [job.exception() is not None for job in painter._jobs.values()]
         drawn = list(painter.finish(last))
         if helper == "alive" and (maps := Path(f"/proc/{painter._process.pid}/maps")).exists():
             assert "jaxlib" not in maps.read_text()
     assert failed == [helper == "dead"] * 3
-    assert drawn == [draw_figure(last, name) for name in ("overview", "flow_time", "paths_time")]
+    assert drawn == [draw_figure(last, name) for name in ("flow_time", "overview", "paths_time")]
 
 
 def test_the_table_marks_chaos_and_an_undefined_verdict(capsys):

@@ -184,8 +184,9 @@ def test_a_batch_is_cut_to_fit_the_free_memory(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
 
     def sketch(xs):
-        return hw.gradient_flow(lambda h, x: (x * h[::-1], None), xs, carry=jnp.zeros(2048), method="sketch")
+        return hw.gradient_flow(lambda h, x: (jnp.tanh(x + h[::-1]), None), xs, carry=jnp.zeros(2048), method="sketch")
 
+    # The slopes of all sequences at once would take 4 GB, and those of one 8 MB.
     compiled = jax.jit(sketch).lower(jax.ShapeDtypeStruct((512, 1000, 1), np.float32)).compile()
     assert 2**25 < compiled.memory_analysis().temp_size_in_bytes < 2**30
 
