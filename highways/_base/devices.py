@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from highways._base.trees import is_compiling
+from highways._base.trees import is_compiling, is_traced
 
 _LESS_OPTIMISED = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
@@ -76,8 +76,8 @@ def quickly_compiled(
         return jax.jit(function, static_argnums=static_argnums, compiler_options=dict(options) or None)
 
     def call(*arguments: Any, small: bool = False) -> Any:
-        # Only the outermost `jit` takes options.
-        if is_compiling() or jax.default_backend() != "cpu":
+        # Only the outermost `jit` takes options, and jax 0.10 nests one that it differentiates.
+        if is_compiling() or is_traced(arguments) or jax.default_backend() != "cpu":
             return compiled()(*arguments)
         options = _LESS_OPTIMISED | _WIDE_VECTORS | _if_known("xla_cpu_use_fusion_emitters", False)
         options = {} if jax.config.values["jax_disable_most_optimizations"] else options
