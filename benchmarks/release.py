@@ -3,8 +3,8 @@
 python -m benchmarks.release [flow] [training]
 """
 
+import importlib
 import io
-import json
 import os
 import shutil
 import subprocess
@@ -12,28 +12,31 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
 import highways as hw
-from benchmarks.timing import machine, ms, table
-from benchmarks.training_step import SIZES
+from benchmarks.timing import machine, ms, race, table
+from benchmarks.training_step import SIZES, our_step
 
 RELEASE, ROOT = "b4a9937", Path(__file__).parent.parent
-_TRAINING = "import json; from benchmarks.training_step import alone; print(json.dumps(alone()))"
 
 
-def python(package: Path, work: Path, *arguments: str) -> tuple[float, float, str]:
-    """The seconds, peak bytes and output of a fresh Python that imports highways from `package`."""
-    environment = os.environ | {"PYTHONPATH": f"{package}{os.pathsep}{ROOT}", "XDG_CACHE_HOME": str(work / "cache")}
+def python(package: Path, work: Path, *arguments: str) -> tuple[float, float]:
+    """The seconds and peak bytes of a fresh Python that imports highways from `package`."""
+    environment = os.environ | {"PYTHONPATH": str(package), "XDG_CACHE_HOME": str(work / "cache")}
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
     start = time.perf_counter()
     with subprocess.Popen(
-        [sys.executable, *arguments], cwd=work, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        [sys.executable, *arguments], cwd=work, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     ) as process:
-        output, usage = process.stdout.read(), os.wait4(process.pid, 0)[2]
-    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), output.decode()
+        usage = os.wait4(process.pid, 0)[2]
+    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def flow(release: Path, work: Path) -> None:
@@ -44,7 +47,7 @@ def flow(release: Path, work: Path) -> None:
     for _ in range(3):
         shutil.rmtree(work / "cache", ignore_errors=True)
         command = "-m", "highways", "flow", "--overwrite", "--out"
-        turns.append([python(package, work, *command, name)[:2] for name, package in runs.items()])
+        turns.append([python(package, work, *command, name) for name, package in runs.items()])
     found = np.median(turns, axis=0)
     table(
         ["`highways flow`", "time", "times faster", "peak memory"],
@@ -71,12 +74,27 @@ def flow(release: Path, work: Path) -> None:
 
 
 def training(release: Path, work: Path) -> None:
-    turns = np.array([json.loads(python(package, work, "-c", _TRAINING)[2]) for package in (release, ROOT) * 2])
-    old, new = turns[0::2].min(axis=0), turns[1::2].min(axis=0)
-    table(
-        ["batch, steps, inputs, width", "time", "time / the release's", "memory / the release's"],
-        ([size, ms(b[0]), *(f"{ratio:.2f}" for ratio in b / a)] for size, a, b in zip(SIZES, old, new, strict=True)),
-    )
+    """Both versions are loaded in this process, so that their steps can take turns."""
+
+    def steps(package: Any) -> Iterator[tuple[Any, int]]:
+        for *shape, width in SIZES:
+            step = our_step(width, np.random.default_rng(0).standard_normal(shape, np.float32), package)
+            compiled = step.func.lower(*step.args).compile()
+            yield partial(compiled, *step.args), compiled.memory_analysis().temp_size_in_bytes
+
+    ours = list(steps(hw))
+    others = {name: module for name, module in sys.modules.items() if name.partition(".")[0] != "highways"}
+    with patch.dict(sys.modules, others, clear=True), patch.object(sys, "path", [str(release), *sys.path]):
+        first = importlib.import_module("highways")
+        assert first.__version__ == "0.1.0"
+        theirs = list(steps(first))
+
+    def row(size: Any, new: tuple[Any, int], old: tuple[Any, int]) -> list[Any]:
+        times = race({"new": new[0], "old": old[0]}, 15)
+        return [size, ms(times["new"]), f"{times['new'] / times['old']:.2f}", f"{new[1] / old[1]:.2f}"]
+
+    headers = ["batch, steps, inputs, width", "time", "time / the release's", "memory / the release's"]
+    table(headers, map(row, SIZES, ours, theirs))
 
 
 if __name__ == "__main__":

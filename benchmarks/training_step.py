@@ -23,15 +23,9 @@ def jax_step(module: nnx.Module, outputs: Callable[[Any, Any], jax.Array], xs: n
     return partial(step, weights, rest, jax.device_put(xs))
 
 
-def our_step(width: int, xs: np.ndarray) -> partial[Any]:
-    return jax_step(hw.LSTMCell(xs.shape[-1], width, rngs=nnx.Rngs(0)), lambda cell, xs: hw.unroll(cell, xs)[1], xs)
-
-
-def alone() -> list[tuple[float, int]]:
-    """For each size, the time of our step and the bytes that it holds."""
-    steps = [our_step(width, np.random.default_rng(0).standard_normal(shape, np.float32)) for *shape, width in SIZES]
-    held = [step.func.lower(*step.args).compile().memory_analysis().temp_size_in_bytes for step in steps]
-    return [(race({"ours": step}, 1.5)["ours"], size) for step, size in zip(steps, held, strict=True)]
+def our_step(width: int, xs: np.ndarray, package: Any = hw) -> partial[Any]:
+    cell = package.LSTMCell(xs.shape[-1], width, rngs=nnx.Rngs(0))
+    return jax_step(cell, lambda cell, xs: package.unroll(cell, xs)[1], xs)
 
 
 def torch_step(width: int, xs: np.ndarray) -> Callable[[], Any]:
