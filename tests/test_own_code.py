@@ -122,4 +122,6 @@ def test_integers_are_symbols_only_to_a_model_of_symbols():
 )
 def test_mistakes_are_named(command, flags, message):
     Path("typo.py").write_text("import math\ndef cell(inputs, hidden, *, rngs): return math.GRUCel()")
-    assert message in command(f"flow --length 4 --depth 2 --hidden 2 {flags}", fails=True)
+    said = command(f"flow --length 4 --depth 2 --hidden 2 {flags}", fails=True)
+    assert message in said
+    assert "JAX_TRACEBACK" not in said

@@ -13,6 +13,7 @@ def start_jax() -> bool:
     from highways._base import devices
 
     jax.config.update("jax_traceback_in_locations_limit", 0)  # source locations only slow the compiler down
+    jax.config.update("jax_traceback_filtering", "off")  # or JAX adds a note on tracebacks to our error messages
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", os.path.join(platformdirs.user_cache_dir("highways"), "jax"))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
