@@ -69,7 +69,7 @@ def flow(release: Path, work: Path) -> None:
         f"\nThe same {len(old.records)} records, with {changed} other verdicts. Values differ by at most "
         f"{gaps[False]:.0e} decades, and by {gaps[True]:.1g} in chaotic records."
     )
-    for flags in ("--hiden 3", "--seeds 0", "--inputs missing.npy", "--members lsmt"):
+    for flags in ("--hiden 3", "--seeds 0", "--inputs missing.npy", "--members lsmt", "--options gian=2"):
         print(f"{flags} is refused in {python(ROOT, work, '-m', 'highways', 'flow', *flags.split())[0]:.2f} s")
 
 

@@ -1,5 +1,6 @@
 """The `highways` command. JAX loads only once a command runs, so that --help and --version answer at once."""
 
+import atexit
 import errno
 import gc
 import os
@@ -31,6 +32,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
     )
     gc.set_threshold(100_000)  # tracing and drawing make millions of small objects
+    atexit.register(gc.freeze)  # and Python would take a second to search them for cycles as it exits
     sys.path.append(os.getcwd())  # for package.module:factory
     try:
         return command.run()

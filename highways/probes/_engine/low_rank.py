@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
+import scipy
 import threadpoolctl
 from jax import Array
 
@@ -139,6 +139,8 @@ def _shrink(swept: Swept, rows: int, needed: np.ndarray, random: np.random.Gener
 
 @functools.cache
 def _blas() -> Any:
+    import scipy.linalg  # noqa: F401, slow to import, and its BLAS must be loaded for the controller to see it
+
     return threadpoolctl.ThreadpoolController()
 
 
