@@ -21,8 +21,19 @@ def race(functions: dict[str, Callable[[], Any]], seconds: float = 2.0) -> dict[
             start = time.perf_counter()
             jax.block_until_ready(function())
             times[name].append(time.perf_counter() - start)
+            if times[name][-1] > 0.1:
+                _wait_until_idle()
         turns += 1
     return {name: statistics.median(own) for name, own in times.items()}
+
+
+def _wait_until_idle() -> None:
+    """XLA frees a program's memory after it has given the result. For 2 GB the next function would wait 0.2 s."""
+    for _ in range(50):
+        start = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - start < 0.005:
+            return
 
 
 def machine() -> None:
