@@ -12,10 +12,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from highways._base.trees import is_compiling, is_traced
 
-_LESS_OPTIMISED = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
+_LESS_OPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 _ONE_THREAD = {"xla_cpu_multi_thread_eigen": False}
-_UNSPLIT = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+_SPLITTING = ["cpu-parallel-task-assigner"]
+# In older versions this pass undoes `computed_once` too early, which makes a small sweep seven times slower.
+_BARRIER_REMOVAL = ["cse_barrier_expander"] if jax.__version_info__ < (0, 12) else []
 
 
 def stack(trees: list[Any]) -> Any:
@@ -79,11 +81,14 @@ def quickly_compiled(
         # Only the outermost `jit` takes options, and jax 0.10 nests one that it differentiates.
         if is_compiling() or is_traced(arguments) or jax.default_backend() != "cpu":
             return compiled()(*arguments)
-        options = _LESS_OPTIMISED | _WIDE_VECTORS | _if_known("xla_cpu_use_fusion_emitters", False)
-        options = {} if jax.config.values["jax_disable_most_optimizations"] else options
+        options = {} if jax.config.values["jax_disable_most_optimizations"] else _LESS_OPTIMISED | _WIDE_VECTORS
         if small:
             library = "" if few_rows else "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-            options |= _ONE_THREAD | _UNSPLIT | _if_known("xla_cpu_experimental_ynn_fusion_type", library)
+            # The older code generator compiles faster, but its large sweeps take half as long again.
+            options |= _if_known("xla_cpu_use_fusion_emitters", False) if options else {}
+            options |= _ONE_THREAD | _if_known("xla_cpu_experimental_ynn_fusion_type", library)
+        if skipped := _BARRIER_REMOVAL + (_SPLITTING if small else []):
+            options |= {"xla_disable_hlo_passes": ",".join(skipped)}
         return compiled(*options.items())(*arguments)
 
     return call
