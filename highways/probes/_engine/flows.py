@@ -41,7 +41,8 @@ def measure_flows(
             health, found[request] = low_rank.measure(setup, layout.block("of", request.of), request.wrt, norm)
     if rest := tuple(request for request in needed if request not in found):
         settings: dict[str, Any] = {"requests": rest, "norm": norm, "method": method, "probes": probes}
-        settings["room"] = _MOST_STORED // (setup.sequences * setup.batch.steps * np.dtype(setup.dtype).itemsize)
+        most = 0 if setup.traced else _MOST_STORED  # inside the caller's program nothing can be shared
+        settings["room"] = most // (setup.sequences * setup.batch.steps * np.dtype(setup.dtype).itemsize)
         key, rows = jax.random.key(seed) if method == "sketch" else None, max(map(needed.__getitem__, rest))
         health, jobs = setup.run(_observe, rows=rows, shared={"key": key}, **settings)
         for served, job in jobs.items():
