@@ -50,7 +50,7 @@ def measuring(cell: Any, method: str, steps: int = 1000) -> Any:
 
 def against_the_idiom(name: str, cell: Any) -> list[str]:
     methods = {method: measuring(cell, method) for method in ("exact", "auto", "sketch")}
-    times = race({"idiom": partial(idiom, cell, noise(cell)), **methods})
+    times = race({"idiom": partial(idiom, cell, noise(cell)), **methods}, cell.hidden_features / 12)
     gap = np.max(np.abs(methods["auto"]().log10_norm - methods["exact"]().log10_norm))
     return [
         name,
@@ -99,10 +99,11 @@ def main(files: list[str]) -> None:
     )
     print(f"Width 32: exact takes {ms(times['exact'])}, and jacfwd {times['jacfwd'] / times['exact']:.0f} times that")
     print(f"Ten times the length takes {times['long'] / times['exact']:.1f} times the time")
-    for method in ("exact", "auto"):
-        flow = jax.jit(partial(hw.gradient_flow, of="h", wrt="h", method=method))
-        held = flow.lower(lstm(256), noise(narrow)).compile().memory_analysis().temp_size_in_bytes / (4 * 1000)
-        print(f"Width 256: {method} holds as much as {held / 512:.1f} T states, or {held / 256**2:.2f} T Jacobians")
+    compiled = (
+        jax.jit(partial(hw.gradient_flow, of="h", wrt="h", method="exact")).lower(lstm(256), noise(narrow)).compile()
+    )
+    held = compiled.memory_analysis().temp_size_in_bytes / (4 * 1000)
+    print(f"Width 256: exact holds as much as {held / 512:.1f} T states, or {held / 256**2:.2f} T Jacobians")
 
     own_steps(narrow)
 

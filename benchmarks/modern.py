@@ -32,7 +32,7 @@ def flow() -> None:
         f"{peak / 1e9:.1f} GB, {found.resolved.mean():.0%} resolved"
     )
     cell = hw.MinGRUCell(8, 512, rngs=nnx.Rngs(0))
-    times = race({"idiom": partial(idiom, cell, noise(cell)), "ours": partial(hw.gradient_flow, cell, noise(cell))})
+    times = race({"idiom": partial(idiom, cell, noise(cell)), "ours": partial(hw.gradient_flow, cell, noise(cell))}, 15)
     print(f"min-gru at width 512: {ms(times['ours'])}, {times['idiom'] / times['ours']:.0f} times as fast as the idiom")
 
 
