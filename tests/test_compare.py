@@ -1,3 +1,6 @@
+import threading
+import time
+
 import jax
 import numpy as np
 import pytest
@@ -6,8 +9,9 @@ from flax import nnx
 from matplotlib.figure import Figure
 
 import highways as hw
+from highways._base import devices
 from highways.comparison.inputs import Inputs
-from highways.comparison.subjects import subjects
+from highways.comparison.subjects import Subject, subjects
 from highways.family.choosing import named
 from highways.results.settings import FlowSettings
 
@@ -87,3 +91,29 @@ def test_an_overflow_is_reported_and_the_other_results_stay():
 def test_bad_arguments(arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         hw.compare(**{"members": ["rnn"], "xs": XS} | arguments)
+
+
+def test_no_two_factorisations_overlap_where_that_deadlocks(monkeypatch):
+    monkeypatch.setattr(devices, "FACTORISATIONS_DEADLOCK", True)
+    build, building, threads = Subject.models, threading.Lock(), set()
+
+    def alone(subject):
+        threads.add(threading.current_thread())
+        assert building.acquire(blocking=False)
+        time.sleep(0.2)
+        building.release()
+        return build(subject)
+
+    monkeypatch.setattr(Subject, "models", alone)
+    settings = {"hidden": 2, "depth": 3, "seeds": 1, "axes": "depth", "variants": ["default"]}
+    assert not hw.compare(["rnn", "lstm"], **settings).settings.get("failed")
+
+    threads.clear()
+    apart = hw.compare(["rnn", "lstm"], norm="spectral", **settings)
+    assert threads == {threading.main_thread()}
+    monkeypatch.undo()
+    monkeypatch.setattr(devices, "FACTORISATIONS_DEADLOCK", False)
+    for ours, together in zip(
+        apart.select(), hw.compare(["rnn", "lstm"], norm="spectral", **settings).select(), strict=True
+    ):
+        np.testing.assert_allclose(ours["log10_norm"], together["log10_norm"], atol=1e-4)

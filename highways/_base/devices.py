@@ -19,6 +19,9 @@ _SPLITTING = ["cpu-parallel-task-assigner"]
 # In older versions this pass undoes `computed_once` too early, which makes a small sweep seven times slower.
 _BARRIER_REMOVAL = ["cse_barrier_expander"] if jax.__version_info__ < (0, 12) else []
 
+# Two batched factorisations at once, such as QR or SVD, can fill XLA's threads and then wait for them for ever.
+FACTORISATIONS_DEADLOCK = jax.__version_info__ < (0, 12)
+
 
 def stack(trees: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)

@@ -13,7 +13,7 @@ import numpy as np
 from highways._base.signatures import takes_settings
 from highways.comparison import inputs
 from highways.comparison.inputs import Inputs
-from highways.comparison.measuring import measure, on_one_cpu
+from highways.comparison.measuring import can_overlap, measure
 from highways.comparison.plans import Plan, make_plans
 from highways.comparison.subjects import is_network, subjects
 from highways.family.choosing import is_built, named
@@ -131,7 +131,7 @@ def _outcomes(plans: list[Plan]) -> Iterator[tuple[Plan, Callable[[], tuple[list
     """Each plan, with a function that waits for its records."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PrecisionWarning)
-        if len(plans) == 1 or not on_one_cpu() or any(plan.is_wide for plan in plans):
+        if len(plans) == 1 or not all(map(can_overlap, plans)):
             yield from ((plan, partial(measure, plan)) for plan in plans)
             return
         pool = ThreadPoolExecutor(2)  # while one plan is traced, which takes one core, another compiles or runs

@@ -1,5 +1,6 @@
 """Carry out one plan: build its models, measure them, and make their records."""
 
+import threading
 from typing import Any
 
 import jax
@@ -7,9 +8,11 @@ import numpy as np
 from flax import nnx
 
 from highways._base import devices, memory
+from highways._base.staging import is_sealed
 from highways._base.trees import count_parameters, take
 from highways.comparison.inputs import Inputs
 from highways.comparison.plans import Plan
+from highways.comparison.subjects import Subject
 from highways.comparison.why import why_record, whys_of
 from highways.family.cell import Cell
 from highways.networks.time import trace
@@ -21,15 +24,23 @@ from highways.results import records
 from highways.results.run import Record
 from highways.results.story import GAINS
 
+_BUILDING = threading.Lock()
+
 
 def on_one_cpu() -> bool:
     return jax.device_count() == 1 and jax.default_backend() == "cpu"
 
 
+def can_overlap(plan: Plan) -> bool:
+    """Whether a second thread should measure another plan meanwhile. A user's model may factorise anything."""
+    factorises = plan.settings.norm == "spectral" or plan.settings.why or not is_sealed(plan.subject.sample)
+    return on_one_cpu() and not plan.is_wide and not (factorises and devices.FACTORISATIONS_DEADLOCK)
+
+
 def measure(plan: Plan) -> tuple[list[Record], list[str]]:
     """The records, and a note for each further measurement that this model does not allow."""
     subject, settings, seeds = plan.subject, plan.settings, len(plan.subject.seeds)
-    models = subject.models()
+    models = _models(subject)
     measured: Any
     if plan.gained is not None:
         first = list(subject.variants).index(plan.gained) * seeds
@@ -64,6 +75,13 @@ def measure(plan: Plan) -> tuple[list[Record], list[str]]:
         whole = take(measured[plan.requests.index(Request(None, None))], np.s_[-len(GAINS) * seeds :])
         found.append(records.gains_record(whole, GAINS, subject.labels | {"variant": plan.gained}))
     return found, notes
+
+
+def _models(subject: Subject) -> list[Any]:
+    if not devices.FACTORISATIONS_DEADLOCK:
+        return subject.models()
+    with _BUILDING:  # a stack's orthogonal kernels are a batched QR
+        return jax.block_until_ready(subject.models())
 
 
 def _with_gain(stack: Any, gain: float) -> Any:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from highways._base import devices
 from highways.probes._engine import low_rank, sweep
 from highways.probes._engine.chain import Chain
 from highways.probes._engine.definition import by_jacfwd
@@ -39,7 +40,9 @@ def measure_flows(
     for request, rows in needed.items():
         if method == "auto" and request.path == "total" and low_rank.worthwhile(setup, rows):
             health, found[request] = low_rank.measure(setup, layout.block("of", request.of), request.wrt, norm)
-    if rest := tuple(request for request in needed if request not in found):
+    left = tuple(request for request in needed if request not in found)
+    apart = norm == "spectral" and devices.FACTORISATIONS_DEADLOCK  # then each program has one SVD
+    for rest in [(request,) for request in left] if apart or not left else [left]:
         settings: dict[str, Any] = {"requests": rest, "norm": norm, "method": method, "probes": probes}
         most = 0 if setup.traced else _MOST_STORED  # inside the caller's program nothing can be shared
         settings["room"] = most // (setup.sequences * setup.batch.steps * np.dtype(setup.dtype).itemsize)
