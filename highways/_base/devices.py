@@ -16,9 +16,9 @@ _LESS_OPTIMISED: dict[str, Any] = {"xla_backend_optimization_level": 1, "xla_llv
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 _ONE_THREAD = {"xla_cpu_multi_thread_eigen": False}
 _SPLITTING = ["cpu-parallel-task-assigner"]
-# In older versions this pass undoes `computed_once` too early, which makes a small sweep seven times slower.
-_BARRIER_REMOVAL = ["cse_barrier_expander"] if jax.__version_info__ < (0, 12) else []
-
+# In older versions the first pass undoes `computed_once` too early, which makes a small sweep seven times slower.
+# The second makes one kernel of a tiny loop, and fails on the barriers that are then left in it.
+_BARRIER_PASSES = ["cse_barrier_expander", "small-while-loop-hoisting"] if jax.__version_info__ < (0, 12) else []
 # Two batched factorisations at once, such as QR or SVD, can fill XLA's threads and then wait for them for ever.
 FACTORISATIONS_DEADLOCK = jax.__version_info__ < (0, 12)
 
@@ -90,7 +90,7 @@ def quickly_compiled(
             # The older code generator compiles faster, but its large sweeps take half as long again.
             options |= _if_known("xla_cpu_use_fusion_emitters", False) if options else {}
             options |= _ONE_THREAD | _if_known("xla_cpu_experimental_ynn_fusion_type", library)
-        if skipped := _BARRIER_REMOVAL + (_SPLITTING if small else []):
+        if skipped := _BARRIER_PASSES + (_SPLITTING if small else []):
             options |= {"xla_disable_hlo_passes": ",".join(skipped)}
         return compiled(*options.items())(*arguments)
 
