@@ -187,6 +187,19 @@ def test_figures_are_replaced_and_removed_only_if_they_are_ours(tmp_path):
     assert [name for name in content(run.save(tmp_path, overwrite=True)) if ".p" in name] == ["gates.pdf"]
 
 
+def test_a_run_that_lands_while_the_folder_is_checked_is_known_as_a_run(tmp_path, monkeypatch):
+    run = hw.load_run(STORED / "flow")
+
+    def meanwhile(*arguments):
+        monkeypatch.undo()
+        run.save(tmp_path)
+        return []
+
+    monkeypatch.setattr("highways.results.contents.own_figures", meanwhile)
+    with pytest.raises(ValueError, match="already holds a run"):
+        run.save(tmp_path)
+
+
 def test_of_saves_to_one_folder_at_once_one_wins_and_the_rest_are_told(tmp_path):
     runs = [dataclasses.replace(hw.load_run(STORED / "flow"), notes=[str(i)]) for i in range(8)]
     with ThreadPoolExecutor(8) as pool:

@@ -35,13 +35,14 @@ def check_free(folder: Path, needed: Iterable[str], overwrite: bool) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ValueError(f"Cannot write to {folder}: {existing} is not a writable folder. Choose another.")
+    # Listed first, the files of a save that is under way are sure to be in a description that is read afterwards.
+    taken = [name for name in needed if os.path.lexists(folder / name)]
     run, own = _described(_locate(folder, "run.json")), set[str]()
     # While a committed run is moving in, files of the run before it may still be there.
     for held in filter(None, (run, _described(folder / "run.json"))):
         own |= {*contents.files_of(held), *contents.own_figures(folder, held)}
     own |= set(contents.own_figures(folder, None))
     own |= set(contents.checkpoint_files(folder) if contents.holds_checkpoints(folder) else ())
-    taken = [name for name in needed if os.path.lexists(folder / name)]
     for name in taken:
         if name not in own:
             raise _in_the_way(folder / name)
