@@ -42,7 +42,8 @@ def measure_flows(
             health, found[request] = low_rank.measure(setup, layout.block("of", request.of), request.wrt, norm)
     left = tuple(request for request in needed if request not in found)
     apart = norm == "spectral" and devices.FACTORISATIONS_DEADLOCK  # then each program has one SVD
-    for rest in [(request,) for request in left] if apart or not left else [left]:
+    programs = [(request,) for request in left] if apart else [left]
+    for rest in filter(None, programs):
         settings: dict[str, Any] = {"requests": rest, "norm": norm, "method": method, "probes": probes}
         most = 0 if setup.traced else _MOST_STORED  # inside the caller's program nothing can be shared
         settings["room"] = most // (setup.sequences * setup.batch.steps * np.dtype(setup.dtype).itemsize)
